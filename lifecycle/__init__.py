@@ -1,0 +1,1 @@
+"""Sandboxes on snapstore, behind the E2B protocol."""

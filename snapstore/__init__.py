@@ -1,0 +1,1 @@
+"""A deduplicating delta store for the memory and disks of microVMs."""

@@ -1,0 +1,1 @@
+"""Object stores: a directory, S3, and the protocol that both meet."""
