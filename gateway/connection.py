@@ -1,0 +1,110 @@
+"""Chooses how a guest's connection is carried: by name or by address, read or passed through."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from ipaddress import IPv4Address
+from ssl import SSLContext
+
+from gateway.addresses import PLACEHOLDERS
+from gateway.errors import Refused, Unreachable
+from gateway.gate import Gate
+from gateway.nameserver import serve_stream
+from gateway.namespace import DNS_PORT, original_destination
+from gateway.opening import Opening, Protocol, read_opening
+from gateway.policy import Request, named
+from gateway.proxy import Conversation
+from gateway.rules import Action
+from gateway.stream import Stream, relay
+
+_PATIENT_S = 120
+_BRIEF_S = 0.25
+_MIDDLING_S = 5
+
+
+async def serve(gate: Gate, connection: socket.socket) -> None:
+    address, port = original_destination(connection)
+    if port == DNS_PORT:
+        async with _accepted(connection) as guest:
+            await serve_stream(gate, guest)
+        return
+    aimed = _aimed_at(gate, address, port)
+    if gate.options.offline:
+        await _tunnel(gate, connection, aimed)
+        return
+    opening = await read_opening(connection, _patience_s(gate, aimed))
+    if opening is None:
+        return
+    claimed = opening.host
+    if claimed and (address in PLACEHOLDERS or gate.goes_by_name(claimed)):
+        # From here on the address that the guest chose plays no part.
+        aimed = Request(claimed, port=port)
+    if _passes_through(gate, aimed, opening):
+        await _tunnel(gate, connection, aimed, claimed)
+        return
+    context = gate.around.authority.context(claimed or address) if opening.protocol is Protocol.TLS else None
+    async with _accepted(connection, context) as guest:
+        await Conversation(gate, guest, aimed, opening).run()
+
+
+def _aimed_at(gate: Gate, address: IPv4Address, port: int) -> Request:
+    name = gate.name_behind(address)
+    return Request(name, port=port) if name else Request(address=address, port=port)
+
+
+def _patience_s(gate: Gate, aimed: Request) -> float:
+    """How long to wait for the guest's first bytes. In SMTP or MySQL the server speaks first."""
+    decision = gate.decide(aimed)
+    if aimed.port in (80, 443) or decision.action is Action.DENY:
+        return _PATIENT_S
+    return _MIDDLING_S if aimed.host and not decision.passthrough else _BRIEF_S
+
+
+def _passes_through(gate: Gate, aimed: Request, opening: Opening) -> bool:
+    if opening.protocol is Protocol.OTHER:
+        return True
+    decision = gate.decide(aimed)
+    if decision.action is Action.DENY:
+        return False
+    if aimed.host is None:
+        return True
+    if opening.protocol is Protocol.HTTP or gate.options.headers_for(aimed.host):
+        return False
+    return decision.passthrough or not named(gate.around.policy, gate.options.rules, aimed.host)
+
+
+async def _tunnel(gate: Gate, connection: socket.socket, aimed: Request, claimed: str | None = None) -> None:
+    async with _accepted(connection) as guest:
+        task = asyncio.current_task()
+        # An end of input may be a half-close, unless the connection is only waiting for a person.
+        if task and gate.decide(aimed).action is Action.ASK:
+            guest.on_end = task.cancel
+        try:
+            admission = await gate.admit(aimed)
+            guest.on_end = None
+            gate.record_allowed(
+                admission.request, admission.decision, claimed=None if aimed.host else claimed
+            )
+            _, server = await gate.dial(admission)
+        except Refused as refusal:
+            gate.record(aimed, Action.DENY, refusal.rule, str(refusal))
+            return
+        except Unreachable as error:
+            gate.record(aimed, Action.DENY, "upstream", str(error))
+            return
+        try:
+            await relay(guest, server)
+        finally:
+            server.abort()
+
+
+@asynccontextmanager
+async def _accepted(connection: socket.socket, context: SSLContext | None = None) -> AsyncIterator[Stream]:
+    # The transport closes the socket that it is given, at a time of its own.
+    guest = await Stream.accept(socket.socket(fileno=connection.detach()), context)
+    try:
+        yield guest
+        await guest.close()
+    finally:
+        guest.abort()

@@ -1,0 +1,180 @@
+"""One sandbox's standing with the gateway. Every way out passes `Gate.admit`."""
+
+import asyncio
+from collections.abc import Iterable
+from ipaddress import IPv4Address
+from typing import NamedTuple
+
+from gateway.addresses import placeholder
+from gateway.errors import Refused, Unreachable
+from gateway.names import Address
+from gateway.options import Options
+from gateway.policy import Decision, Request, all_rules, decide, named
+from gateway.rules import Action
+from gateway.stream import Stream
+from gateway.surroundings import Question, Surroundings
+
+MAX_LOOKUPS = 8
+_REMEMBERED_NAMES = 1024
+_REMEMBERED_VALUES = 64
+
+
+class Admission(NamedTuple):
+    """`request` holds the address to use first; `others` were allowed for the same reason."""
+
+    request: Request
+    decision: Decision
+    others: tuple[Address, ...] = ()
+
+
+class Gate:
+    def __init__(self, sandbox: str, options: Options, around: Surroundings) -> None:
+        self.sandbox = sandbox
+        self.options = options
+        self.around = around
+        self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
+        self.connections: dict[asyncio.Task[None], Admission | None] = {}
+        self._held = 0
+        self._answered: dict[IPv4Address, str] = {}
+        self._sent: dict[str, dict[str, None]] = {}
+        self.review()
+
+    def decide(self, request: Request) -> Decision:
+        return decide(self.around.policy, self.options.rules, request, self.around.own_addresses)
+
+    def goes_by_name(self, host: str) -> bool:
+        return bool(self.options.headers_for(host)) or named(self.around.policy, self.options.rules, host)
+
+    def review(self) -> None:
+        """After a change of policy: ends the connections that it no longer allows."""
+        hosts = {host for rule in all_rules(self.around.policy, self.options.rules) for host in rule.hosts}
+        self._exact = {
+            placeholder(host): host for host in sorted(hosts.union(self.options.headers)) if "*" not in host
+        }
+        for task, admission in self.connections.items():
+            if admission is None:
+                continue
+            now = self.decide(admission.request)
+            if now.action is not Action.ALLOW and now != admission.decision:
+                self.record(admission.request, Action.DENY, now.rule, f"the policy changed: {now.reason}")
+                task.cancel()
+
+    def hand_out(self, host: str) -> IPv4Address:
+        address = placeholder(host)
+        if len(self._answered) >= _REMEMBERED_NAMES:
+            del self._answered[next(iter(self._answered))]
+        self._answered[address] = host
+        return address
+
+    def name_behind(self, address: IPv4Address) -> str | None:
+        """Exact names come from the policy, so they are known after a move too."""
+        return self._exact.get(address) or self._answered.get(address)
+
+    def values_sent_to(self, host: str, values: Iterable[str] = ()) -> frozenset[str]:
+        """Adds to the credentials that a host has seen: it can still repeat one that was since replaced."""
+        current = dict.fromkeys(value for value in values if value)
+        if not current:
+            return frozenset(self._sent.get(host, ()))
+        earlier = [value for value in self._sent.pop(host, ()) if value not in current]
+        if len(self._sent) >= _REMEMBERED_NAMES:
+            del self._sent[next(iter(self._sent))]
+        self._sent[host] = dict.fromkeys(earlier[-_REMEMBERED_VALUES:]) | current
+        return frozenset(self._sent[host])
+
+    async def admit(self, request: Request, query: str = "", connected: Address | None = None) -> Admission:
+        """Raises Refused, or waits for a person. Looks a name up only once the name itself is allowed."""
+        approved: set[Decision] = set()
+        while True:
+            options, policy = self.options, self.around.policy
+            admission = await self._admit(request, query, connected, approved)
+            # The policy may have changed while a person or a resolver was awaited.
+            if options is self.options and policy is self.around.policy:
+                break
+        self.carry(admission)
+        return admission
+
+    def carry(self, admission: Admission | None) -> None:
+        """Notes what the calling connection is doing, for `review`."""
+        if (task := asyncio.current_task()) in self.connections:
+            self.connections[task] = admission
+
+    async def _admit(
+        self, request: Request, query: str, connected: Address | None, approved: set[Decision]
+    ) -> Admission:
+        decision = self.decide(request)
+        await self._settle(request, query, decision, approved)
+        if request.host is None:
+            return Admission(request, decision)
+        if connected and self.decide(kept := request._replace(address=connected)) == decision:
+            return Admission(kept, decision)
+        async with self.lookups:
+            addresses = await self.around.upstream.resolve(request.host)
+        decisions = {address: self.decide(request._replace(address=address)) for address in addresses}
+        decision = min(decisions.values(), key=lambda one: list(Action).index(one.action))
+        first, *others = [address for address in addresses if decisions[address] == decision]
+        await self._settle(request, query, decision, approved)
+        return Admission(request._replace(address=first), decision, tuple(others))
+
+    async def _settle(
+        self, request: Request, query: str, decision: Decision, approved: set[Decision]
+    ) -> None:
+        if decision.action is Action.DENY:
+            raise Refused(403, decision.rule, decision.reason)
+        if decision.action is Action.ALLOW or decision in approved:
+            return
+        limits = self.around.policy.limits
+        if self._held >= limits.held_requests:
+            raise Refused(429, "limits.held_requests", f"{self._held} requests already wait for approval")
+        self.record(request, Action.ASK, decision.rule, decision.reason)
+        question = Question(
+            self.sandbox,
+            decision.rule,
+            decision.reason,
+            str(request.host or request.address),
+            request.port or 0,
+            request.method,
+            request.path + query if request.method else None,
+        )
+        self._held += 1
+        try:
+            allowed = await self.around.approver.ask(question, limits.approval_timeout_s)
+        except TimeoutError:
+            raise Refused(
+                403, decision.rule, f"nobody approved it in {limits.approval_timeout_s} s"
+            ) from None
+        finally:
+            self._held -= 1
+        if not allowed:
+            raise Refused(403, decision.rule, "a person denied it")
+        approved.add(decision)
+
+    async def dial(self, admission: Admission, verify_as: str | None = None) -> tuple[Address, Stream]:
+        first, port = admission.request.address, admission.request.port
+        assert first is not None and port is not None
+        for address in (first, *admission.others[:2]):
+            try:
+                return address, await self.around.upstream.dial(address, port, verify_as)
+            except Unreachable as error:
+                failure = error
+        raise failure
+
+    def record_allowed(self, request: Request, decision: Decision, **more: object) -> None:
+        """Call it before anything leaves: what cannot be logged is refused."""
+        reason = "a person approved it" if decision.action is Action.ASK else decision.reason
+        if not self.record(request, Action.ALLOW, decision.rule, reason, **more):
+            raise Refused(503, "audit", "the audit log cannot keep up, or its store does not answer")
+
+    def record(self, request: Request, action: Action, rule: str, reason: str, **more: object) -> bool:
+        line: dict[str, object] = {
+            "kind": "request" if request.method else "connection" if request.port else "dns",
+            "action": action,
+            "rule": rule,
+            "reason": reason[:500],
+            "host": request.host,
+            "address": request.address and str(request.address),
+            "port": request.port,
+            "method": request.method,
+            "path": request.method and request.path[:1000],
+            **more,
+        }
+        return self.around.audit(self.sandbox, {key: value for key, value in line.items() if value})

@@ -1,0 +1,89 @@
+"""Looks at the first bytes of a connection without taking them, to learn its protocol and host."""
+
+import asyncio
+import re
+import socket
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gateway.client_hello import MAX_BYTES, Malformed, parse_client_hello
+from gateway.names import parse_authority, parse_host
+
+_REQUEST_LINE = re.compile(rb"[A-Za-z_-]{1,32} \S+ HTTP/1\.[01]\r?\n")
+_UNFINISHED_LINE = re.compile(rb"[A-Z]{0,32}|[A-Za-z_-]{1,32} /[^\n]*")
+_HOST = re.compile(rb"\nhost:([^\n]*)\n", re.IGNORECASE)
+_HEAD_END = re.compile(rb"\n\r?\n")
+_MAX_LOOKS = 256
+
+
+class Protocol(Enum):
+    TLS = auto()
+    HTTP = auto()
+    OTHER = auto()
+
+
+class Opening(NamedTuple):
+    """`host` is only the guest's claim. It is None if there is none, or if it is not a name."""
+
+    protocol: Protocol
+    host: str | None = None
+
+
+def classify(data: bytes) -> Opening | None:
+    """None while more bytes are needed."""
+    if data.startswith(b"\x16"):
+        try:
+            hello = parse_client_hello(data)
+            host = parse_host(hello.server_name) if hello and hello.server_name else None
+        except Malformed:
+            return Opening(Protocol.OTHER)
+        except ValueError:
+            return Opening(Protocol.TLS)
+        return hello and Opening(Protocol.TLS, host if isinstance(host, str) else None)
+    full = len(data) >= MAX_BYTES
+    if not _REQUEST_LINE.match(data):
+        if not _UNFINISHED_LINE.fullmatch(data):
+            return Opening(Protocol.OTHER)
+        return Opening(Protocol.HTTP) if full else None
+    end = _HEAD_END.search(data)
+    found = _HOST.search(data, 0, end.end() if end else len(data))
+    if not found:
+        return Opening(Protocol.HTTP) if end or full else None
+    try:
+        host, _ = parse_authority(found[1].strip().decode())
+    except ValueError:
+        host = None
+    return Opening(Protocol.HTTP, host if isinstance(host, str) else None)
+
+
+async def read_opening(connection: socket.socket, timeout_s: float) -> Opening | None:
+    """None if the guest hung up without a word. Silence counts as a protocol whose server speaks first."""
+    data = b""
+    try:
+        async with asyncio.timeout(timeout_s):
+            for _ in range(_MAX_LOOKS):
+                # Peeked bytes stay readable, so have the kernel wait for one more.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(data) + 1)
+                await _readable(connection)
+                seen, data = data, connection.recv(MAX_BYTES, socket.MSG_PEEK)
+                if not data:
+                    return None
+                if opening := classify(data):
+                    return opening
+                if data == seen:
+                    break
+    except TimeoutError:
+        pass
+    finally:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+    return Opening(Protocol.OTHER)
+
+
+async def _readable(connection: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(connection.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection.fileno())

@@ -1,0 +1,117 @@
+"""Reads E2B's `network` options into the rules and headers of one sandbox."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gateway.addresses import Network
+from gateway.credentials import Header, parse_header
+from gateway.errors import InvalidPolicy, UnsupportedOption
+from gateway.names import parse_pattern, patterns_of
+from gateway.rules import (
+    EVERYWHERE,
+    MAX_ENTRIES,
+    Action,
+    Rule,
+    known_fields,
+    parse_cidr,
+    parse_entries,
+    parse_rules,
+)
+
+MAX_HEADERS = 32
+KEYS = ("allowOut", "denyOut", "rules", "egressRules", "allow_internet_access", "dnsServers", "egressProxy")
+
+
+@dataclass(frozen=True)
+class Options:
+    rules: tuple[Rule, ...] = ()
+    headers: Mapping[str, tuple[Header, ...]] = field(default_factory=dict)
+
+    def headers_for(self, host: str) -> tuple[Header, ...]:
+        """An exact host wins, then the longest wildcard. Matches are not merged."""
+        return next((self.headers[key] for key in patterns_of(host) if key in self.headers), ())
+
+    @property
+    def offline(self) -> bool:
+        """The sandbox asked for no network at all."""
+        for rule in self.rules:
+            if rule.action is not Action.DENY:
+                return False
+            if rule.everywhere and not rule.ports and not rule.reads_http:
+                return True
+        return False
+
+
+def parse_options(network: object) -> Options:
+    fields = known_fields(network, KEYS, "network")
+    if fields.get("dnsServers"):
+        raise UnsupportedOption("network.dnsServers is not supported: only the gateway answers DNS")
+    if "egressProxy" in fields:
+        raise UnsupportedOption("network.egressProxy is not supported")
+    internet = fields.get("allow_internet_access", True)
+    if not isinstance(internet, bool):
+        raise InvalidPolicy("allow_internet_access must be true or false")
+
+    rules = list(parse_rules(fields.get("egressRules", []), "egressRules"))
+    grants = "allowOut" in fields or any(rule.action is not Action.DENY for rule in rules)
+    rules += _listed(fields, "allowOut", Action.ALLOW)
+    denials = _listed(fields, "denyOut", Action.DENY)
+    rules += denials
+    if not internet:
+        rules.append(Rule("allow_internet_access", Action.DENY, cidrs=(EVERYWHERE,)))
+    elif grants and not denials:
+        key = "allowOut" if "allowOut" in fields else "egressRules"
+        rules.append(Rule(f"not in {key}", Action.DENY, cidrs=(EVERYWHERE,)))
+    return Options(tuple(rules), _headers(fields.get("rules", {})))
+
+
+def _listed(fields: dict[str, Any], key: str, action: Action) -> list[Rule]:
+    return [
+        Rule(key, action, hosts=frozenset([entry]))
+        if isinstance(entry, str)
+        else Rule(key, action, cidrs=(entry,))
+        for entry in parse_entries(fields.get(key, []), _destination, f"network.{key}")
+    ]
+
+
+def _destination(text: str) -> str | Network:
+    if re.fullmatch(r"[0-9.]+(/.*)?|[0-9a-fA-F.]*:[0-9a-fA-F.]*:.*", text):
+        return parse_cidr(text)
+    return _domain(text)
+
+
+def _domain(text: str) -> str:
+    if text == "*":
+        raise ValueError("a bare * is not a domain; 0.0.0.0/0 stands for all traffic")
+    return parse_pattern(text)
+
+
+def _headers(rules: object) -> dict[str, tuple[Header, ...]]:
+    if not isinstance(rules, dict) or len(rules) > MAX_ENTRIES:
+        raise InvalidPolicy(f"network.rules: expected an object with at most {MAX_ENTRIES} hosts")
+    headers: dict[str, tuple[Header, ...]] = {}
+    for written, entries in rules.items():
+        (host,) = parse_entries(written, _domain, "network.rules")
+        place = f"network.rules, {host}"
+        if host in headers:
+            raise InvalidPolicy(f"{place}: the host is given twice")
+        if not isinstance(entries, list):
+            raise InvalidPolicy(f"{place}: expected a list")
+        found: dict[str, Header] = {}
+        for entry in entries:
+            transform = known_fields(entry, ["transform"], place).get("transform", {})
+            table = known_fields(transform, ["headers"], place).get("headers", {})
+            if not isinstance(table, dict):
+                raise InvalidPolicy(f"{place}: headers must be an object")
+            for name, value in table.items():
+                header = parse_header(name, value, place)
+                earlier = found.get(name.lower())
+                if earlier and (earlier.on_request or header.on_request):
+                    raise InvalidPolicy(f"{place}: {name} has a randomized placeholder, so it may not repeat")
+                found[name.lower()] = header
+                if len(found) > MAX_HEADERS:
+                    raise InvalidPolicy(f"{place}: a host takes at most {MAX_HEADERS} headers")
+        headers[host] = tuple(found.values())
+    return headers

@@ -1,0 +1,95 @@
+"""A node's gateway. It runs on the caller's event loop."""
+
+import asyncio
+import json
+import logging
+from contextlib import suppress
+from ipaddress import ip_address
+
+from gateway.authority import Authority
+from gateway.credentials import CredentialStore
+from gateway.errors import NoNetwork
+from gateway.gate import Gate
+from gateway.link import Link
+from gateway.names import Address
+from gateway.namespace import Namespace, run_tool
+from gateway.options import Options
+from gateway.policy import Policy
+from gateway.surroundings import Approver, Audit, Surroundings
+from gateway.upstream import Upstream
+
+_ADDRESS_CHECK_S = 15
+_SPARE_DELAY_S = 1
+
+_log = logging.getLogger(__name__)
+
+
+class Gateway:
+    def __init__(
+        self,
+        policy: Policy,
+        authority: Authority,
+        credentials: CredentialStore,
+        approver: Approver,
+        audit: Audit,
+    ) -> None:
+        self._around = Surroundings(policy, Upstream(policy), authority, credentials, approver, audit)
+        self._links: set[Link] = set()
+        self._spare: Namespace | None = None
+        self._spare_taken = asyncio.Event()
+        self._upkeep: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Raises NoNetwork if this host cannot give guests a namespace."""
+        self._spare = await asyncio.to_thread(Namespace)
+        self._around.own_addresses = await asyncio.to_thread(_own_addresses)
+        self._upkeep = asyncio.create_task(self._keep_up())
+
+    async def attach(self, sandbox: str, options: Options) -> Link:
+        """A new namespace for one VM."""
+        namespace, self._spare = self._spare, None
+        self._spare_taken.set()
+        namespace = namespace or await asyncio.to_thread(Namespace)
+        link = Link(Gate(sandbox, options, self._around), namespace, self._links.discard)
+        self._links.add(link)
+        return link
+
+    def update(self, sandbox: str, options: Options) -> None:
+        for link in self._links:
+            if link.gate.sandbox == sandbox:
+                link.gate.options = options
+                link.gate.review()
+
+    def set_policy(self, policy: Policy) -> None:
+        self._around.upstream, self._around.policy = Upstream(policy), policy
+        for link in self._links:
+            link.gate.review()
+
+    async def close(self) -> None:
+        if self._upkeep:
+            self._upkeep.cancel()
+            await asyncio.wait([self._upkeep])
+        for link in list(self._links):
+            await link.close()
+        if self._spare:
+            self._spare.close()
+
+    async def _keep_up(self) -> None:
+        """Keeps a namespace ready for the next resume, and follows the node's addresses."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ADDRESS_CHECK_S):
+                    await self._spare_taken.wait()
+            # The VM that took the spare is starting, and needs the processor more.
+            await asyncio.sleep(_SPARE_DELAY_S)
+            self._spare_taken.clear()
+            try:
+                self._around.own_addresses = await asyncio.to_thread(_own_addresses)
+                self._spare = self._spare or await asyncio.to_thread(Namespace)
+            except (NoNetwork, OSError) as error:
+                _log.warning("cannot prepare a network namespace: %s", error)
+
+
+def _own_addresses() -> frozenset[Address]:
+    interfaces = json.loads(run_tool("ip", "-json", "address"))
+    return frozenset(ip_address(entry["local"]) for one in interfaces for entry in one.get("addr_info", ()))
