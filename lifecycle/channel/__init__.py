@@ -1,0 +1,20 @@
+"""The host's end of the channel to a guest's agent: multiplexed, flow-controlled, resumable streams."""
+
+from lifecycle.agent.frames import SERIAL_NAME, VSOCK_PORT
+from lifecycle.channel.channel import Channel, Completed
+from lifecycle.channel.errors import AgentTimeout, ChannelError, GuestError
+from lifecycle.channel.settings import Network, Settings
+from lifecycle.channel.stream import Stream
+
+__all__ = [
+    "SERIAL_NAME",
+    "VSOCK_PORT",
+    "AgentTimeout",
+    "Channel",
+    "ChannelError",
+    "Completed",
+    "GuestError",
+    "Network",
+    "Settings",
+    "Stream",
+]
