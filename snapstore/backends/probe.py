@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from snapstore.backends.protocol import Backend
 from snapstore.errors import Conflict, NotFound, SnapstoreError, Unsupported
 
-RACERS = 8
-ROUNDS = 3
+RACES = 8
+"""Races of two, all at once: SeaweedFS makes each further loser on one object wait seconds longer."""
 
 
 def probe(backend: Backend) -> None:
@@ -18,12 +18,10 @@ def probe(backend: Backend) -> None:
     # Read first: some servers create a missing bucket on the first write to it.
     with contextlib.suppress(NotFound):
         backend.get(stem, 0, 1)
-    names = [f"{stem}{number}" for number in range(2 + ROUNDS)]
+    names = [f"{stem}{number}" for number in range(2 + RACES)]
     try:
         _check_conditions(backend, names[0], names[1])
-        for name in names[2:]:
-            version = _race(backend, name, None)
-            _race(backend, name, version)
+        _check_races(backend, names[2:])
         if {listed.name for listed in backend.list(stem)} != {names[0], *names[2:]}:
             raise _refusal(backend, "its listings miss objects that were just written")
     except BaseException:
@@ -50,18 +48,20 @@ def _check_conditions(backend: Backend, name: str, missing: str) -> None:
         raise _refusal(backend, "a read does not give the last conditional write")
 
 
-def _race(backend: Backend, name: str, expected: str | None) -> str:
-    start = threading.Barrier(RACERS)
+def _check_races(backend: Backend, names: list[str]) -> None:
+    """Half of the races are to create an object, and half to replace one."""
+    versions = [_attempt(backend, name, None) if number % 2 else None for number, name in enumerate(names)]
+    starts = [threading.Barrier(2) for _ in names]
 
-    def run(_: int) -> str | None:
-        start.wait(timeout=60)
-        return _attempt(backend, name, expected)
+    def race(number: int) -> bool:
+        starts[number].wait(timeout=60)
+        return _attempt(backend, names[number], versions[number]) is not None
 
-    with ThreadPoolExecutor(RACERS) as pool:
-        winners = [version for version in pool.map(run, range(RACERS)) if version]
-    if len(winners) != 1:
-        raise _refusal(backend, f"{len(winners)} of {RACERS} racing conditional writes won, not one")
-    return winners[0]
+    with ThreadPoolExecutor(2 * len(names)) as pool:
+        racers = [number for number in range(len(names)) for _ in range(2)]
+        won = list(pool.map(race, racers))
+    if any(first == second for first, second in zip(won[::2], won[1::2], strict=True)):
+        raise _refusal(backend, "of two racing conditional writes, both or neither won")
 
 
 def _attempt(backend: Backend, name: str, expected: str | None) -> str | None:

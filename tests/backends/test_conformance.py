@@ -113,7 +113,7 @@ def test_swap_does_not_revive_a_deleted_object(backend):
 
 def test_racing_swaps_lose_no_update(backend):
     backend.swap("log", b"|", None)
-    start = threading.Barrier(6)
+    start = threading.Barrier(3)
 
     def append(writer):
         start.wait()
@@ -126,10 +126,10 @@ def test_racing_swaps_lose_no_update(backend):
                 except Conflict:
                     pass
 
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(append, range(6)))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(append, range(3)))
     entries = backend.get("log", 0, 1000).strip(b"|").split(b"|")
-    assert sorted(entries) == [b"%d.%d" % (writer, turn) for writer in range(6) for turn in range(4)]
+    assert sorted(entries) == [b"%d.%d" % (writer, turn) for writer in range(3) for turn in range(4)]
 
 
 def test_a_reader_never_sees_part_of_a_write(backend):

@@ -63,8 +63,7 @@ def test_uploads_work_where_aws_chunked_and_trailers_are_rejected(backend, s3_pr
         (0, None, "ignores If-None-Match"),
         (3, 1, "ignores If-Match"),
         (4, 1, "accepts If-Match for an object that does not exist"),
-        (5, None, "8 of 8 racing conditional writes won"),
-        (13, None, "8 of 8 racing conditional writes won"),
+        (5, None, "racing conditional writes"),
     ],
 )
 def test_the_probe_refuses_a_server_that_ignores_conditions(backend, s3_proxy, skip, times, cause):

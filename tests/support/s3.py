@@ -1,5 +1,6 @@
 """A real S3 server on loopback, for tests and benchmarks."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -7,18 +8,20 @@ import socket
 import subprocess
 import tempfile
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
 
 from tests.support.proxy import Proxy, free_ports
 
-__all__ = ["_s3_endpoint", "s3_proxy", "s3_server", "s3_url"]
+__all__ = ["_s3_endpoint", "pytest_collection_finish", "s3_proxy", "s3_server", "s3_url"]
 
 ACCESS_KEY = "test"
 SECRET_KEY = "testsecret"
 INSTALL = "SeaweedFS 4.18 or later is needed: run `make setup`, or install `seaweedfs` from conda-forge"
 START_TIMEOUT_S = 120
+LAUNCHED = pytest.StashKey()
 PORT_FLAGS = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
 
 
@@ -110,12 +113,9 @@ class S3Server:
         pages = self.client().get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
         return {o["Key"].removeprefix(prefix): o["Size"] for page in pages for o in page.get("Contents", ())}
 
-    def start(self):
-        """Start the server, or start it again on the same ports and data, and wait until it serves."""
+    def launch(self):
         data = self.folder / "data"
         data.mkdir(parents=True, exist_ok=True)
-        # With its old Raft log a lone master waits 20 s to elect itself. The volumes tell it all it needs.
-        shutil.rmtree(data / f"m{self._ports[PORT_FLAGS.index('-master.port')]}", ignore_errors=True)
         command = [
             *(self._program, "server", f"-dir={data}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"),
             *("-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=1024"),
@@ -126,18 +126,27 @@ class S3Server:
             self._process = subprocess.Popen(
                 command,
                 cwd=self.folder,
-                env={"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "HOME": str(data)},
+                env={
+                    "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+                    "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+                    "HOME": str(data),
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
+
+    def start(self):
+        """Start the server, or start it again on the same ports and data, and wait until it serves."""
+        if self._process is None:
+            self.launch()
         deadline = time.monotonic() + START_TIMEOUT_S
         while not self._serves():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
                 log = (self.folder / "weed.log").read_text(errors="replace")
                 raise ChildProcessError(f"SeaweedFS did not start:\n{log[-3000:]}")
-            time.sleep(0.05)
+            time.sleep(0.2)
 
     def kill(self):
         if self._process is None:
@@ -161,7 +170,13 @@ class S3Server:
             socket.create_connection(("127.0.0.1", self._ports[0]), timeout=5).close()
             if self.bucket not in [bucket["Name"] for bucket in client.list_buckets().get("Buckets", ())]:
                 client.create_bucket(Bucket=self.bucket)
-            # The port opens before a volume server has joined: only a stored body shows readiness.
+            # Once it has a volume, 4.18 holds back all writes until its master is 15 s old. So ask the
+            # master for room twice, since the first request may be the one that makes the volume.
+            for _ in range(2):
+                with contextlib.closing(HTTPConnection("127.0.0.1", self._ports[2], timeout=30)) as master:
+                    master.request("GET", f"/dir/assign?collection={self.bucket}")
+                    if master.getresponse().status != 200:
+                        return False
             client.put_object(Bucket=self.bucket, Key="ready", Body=bytes(8192))
             client.delete_object(Bucket=self.bucket, Key="ready")
         except (OSError, BotoCoreError, ClientError):
@@ -169,11 +184,20 @@ class S3Server:
         return True
 
 
+def pytest_collection_finish(session):
+    """Launch now, so that the server's slow first seconds pass while other tests run."""
+    wanted = any(item.get_closest_marker("s3") for item in session.items)
+    if wanted and find_program("weed") and not session.config.option.collectonly:
+        server = session.config.stash[LAUNCHED] = S3Server()
+        session.config.add_cleanup(server.__exit__)
+        server.launch()
+
+
 @pytest.fixture(scope="session")
-def s3_server():
+def s3_server(pytestconfig):
     if find_program("weed") is None:
         pytest.skip(INSTALL)
-    with S3Server() as server:
+    with pytestconfig.stash.get(LAUNCHED, None) or S3Server() as server:
         yield server
 
 
