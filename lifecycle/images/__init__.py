@@ -1,0 +1,1 @@
+"""Builds and caches what a guest boots from: kernel, initrd and root disk."""

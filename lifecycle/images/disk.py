@@ -1,0 +1,65 @@
+"""Root disks: ext4 images made from tarballs, without mounting anything."""
+
+import errno
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lifecycle.images.cache import cached
+from lifecycle.images.programs import Progress, find_program, quiet, run_program
+
+
+def root_disk(tarball: Path, size_bytes: int, progress: Progress = quiet) -> Path:
+    """A cached disk for a cached tarball. Guests run on copies of it."""
+
+    def build(folder: Path) -> None:
+        write_disk(folder / "disk.ext4", [tarball], size_bytes, progress)
+        (folder / "disk.ext4").chmod(0o444)
+
+    return cached("disk", [tarball.parent.name, size_bytes], build) / "disk.ext4"
+
+
+def write_disk(image: Path, tarballs: Sequence[Path], size_bytes: int, progress: Progress = quiet) -> None:
+    progress(f"Making a root disk of {size_bytes >> 20} MiB")
+    mke2fs = find_program("mke2fs", "e2fsprogs")
+    as_root = [] if os.geteuid() == 0 else [find_program("fakeroot", "fakeroot")]
+    unpack = [sys.executable, "-I", str(Path(__file__).with_name("unpack.py"))]
+    image = image.absolute()
+    # The folder is private, so nobody can reach the set-user-ID programs unpacked into it.
+    with tempfile.TemporaryDirectory(dir=image.parent) as scratch:
+        arguments = [mke2fs, f"{scratch}/root", image, size_bytes, *(path.absolute() for path in tarballs)]
+        run_program("making the root disk", [*as_root, *unpack, *map(str, arguments)])
+
+
+def copy_sparse(source: Path, target: Path) -> None:
+    """Copies a file and keeps its holes."""
+    with target.open("wb") as writer:
+        writer.truncate(source.stat().st_size)
+    copy_data(source, target)
+
+
+def copy_data(source: Path, target: Path) -> None:
+    """Writes all of a file but its holes over another, at the same offsets."""
+    with source.open("rb") as reader, target.open("r+b", buffering=0) as writer:
+        for start, end in _data_ranges(reader.fileno()):
+            writer.seek(start)
+            while start < end:
+                sent = os.sendfile(writer.fileno(), reader.fileno(), start, end - start)
+                if sent == 0:
+                    raise OSError(errno.EIO, "the file shrank while it was copied", str(source))
+                start += sent
+
+
+def _data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
+    end = 0
+    while True:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        yield start, end

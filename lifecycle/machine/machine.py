@@ -1,0 +1,295 @@
+"""One running VM, and the cutting of its checkpoints."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import secrets
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from lifecycle.images.disk import copy_sparse
+from lifecycle.machine.description import LABEL, Description, Incompatible, describe
+from lifecycle.machine.unsaved import Unsaved
+from lifecycle.vmm import AgentAddress, Driver, Shape, VmmError
+from snapstore.errors import NoSpace, NotFound, SnapstoreError
+from snapstore.results import SnapshotInfo
+
+if TYPE_CHECKING:
+    from snapstore.serving import Frozen, PageServer, View
+    from snapstore.store import Store
+
+log = logging.getLogger(__name__)
+
+BOOT_IMAGES = ("kernel", "initrd")
+"""Kept in every snapshot, so that any node can boot it from its disk."""
+
+
+class Checkpoint(NamedTuple):
+    id: str
+    frozen_s: float
+    new_bytes: int
+    staged: bool
+
+
+class Machine:
+    """Thread-safe. `Host` makes one and starts it by `load`, `reboot` or `boot`."""
+
+    def __init__(self, driver: Driver, folder: Path, shape: Shape, namespace: str | None) -> None:
+        self.shape = shape
+        self.base: str | None = None
+        """The snapshot that it was started on or last saved as."""
+        self._driver = driver
+        self._folder = folder
+        self._store: Store | None = None
+        self._view: View | None = None
+        self._plain: list[str] = []
+        """Images that the VM writes to plain files, which a checkpoint must copy whole."""
+        self._unsaved = Unsaved(folder)
+        self._doubtful_cuts: set[str] = set()
+        self._one_checkpoint = threading.Lock()
+        self._one_stop = threading.Lock()
+        self._guard = threading.Lock()
+        self._held = False
+        self._cutting = False
+        self._paused = False
+        self._stop_reason: str | None = None
+        self._vm = driver.create(folder, shape, namespace)
+
+    @property
+    def agent(self) -> AgentAddress:
+        return self._vm.agent
+
+    @property
+    def pid(self) -> int:
+        return self._vm.process.pid
+
+    @property
+    def frozen(self) -> bool:
+        return self._held
+
+    @property
+    def stopped(self) -> bool:
+        return self._stop_reason is not None
+
+    def console(self) -> str:
+        return self._vm.process.console()
+
+    def load(self, store: "Store", server: "PageServer | None", info: SnapshotInfo) -> None:
+        written = ["disk", "mem"] if self._driver.writes_memory else ["disk"]
+        files = self._open(store, server, info, ["disk", "mem"], written, ["state"], resuming=True)
+        self._vm.load(files["state"].read_bytes())
+
+    def reboot(self, store: "Store", server: "PageServer | None", info: SnapshotInfo) -> None:
+        """Boots a snapshot's disk, and leaves its memory aside."""
+        files = self._open(store, server, info, ["disk"], ["disk"], list(BOOT_IMAGES), resuming=False)
+        self._boot(files["kernel"], files["initrd"])
+
+    def boot(self, store: "Store | None", kernel: Path, initrd: Path, disk: Path) -> None:
+        """Boots a copy of a disk that no snapshot holds."""
+        self._store = store
+        self._plain.append("disk")
+        copy_sparse(disk, self._vm.images / "disk")
+        copies = [shutil.copyfile(path, self._unsaved.new_path()) for path in (kernel, initrd)]
+        for name, copy in zip(BOOT_IMAGES, copies, strict=True):
+            self._unsaved.add(name, copy)
+        self._boot(*copies)
+
+    def freeze(self) -> None:
+        """Stops the guest at once. A signal does it, since a VMM that waits for a page answers no request."""
+        with self._guard:
+            self._held = True
+            if not self._cutting:
+                self._vm.process.signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        with self._guard:
+            self._held = False
+            if not self._cutting:
+                self._run()
+
+    def checkpoint(
+        self,
+        branch: str,
+        *,
+        epoch: int | None = None,
+        labels: Mapping[str, str] | None = None,
+        stage: bool = False,
+        stay_frozen: bool = False,
+        on_cut: Callable[[], None] | None = None,
+    ) -> Checkpoint:
+        """Saves memory, disk and devices as they are at one instant, on top of `base`.
+
+        If it fails, the guest runs as before, and the next checkpoint holds this one's pages too.
+        """
+        with self._one_checkpoint, self._explained():
+            store = self._store
+            if store is None:
+                raise VmmError("the machine was booted without a store")
+            self._settle_doubts(store, branch)
+            was_held = self._held
+            layers = None
+            try:
+                layers, frozen_s = self._cut(stay_frozen)
+                if on_cut is not None:
+                    on_cut()
+                if stay_frozen:
+                    self.save_working_set()
+                images = {**(layers.deltas if layers else {}), **self._unsaved.images()}
+                description = Description(self._driver.fingerprint, self.shape, secrets.token_hex(8))
+                self._doubtful_cuts.add(description.cut)
+                saved = store.save(
+                    branch,
+                    images,
+                    parent=self.base,
+                    keep=[name for name in BOOT_IMAGES if name not in images],
+                    labels={**(labels or {}), LABEL: description.label()},
+                    stage=stage,
+                    epoch=epoch,
+                )
+            except BaseException:
+                with contextlib.suppress(VmmError):
+                    if stay_frozen and not was_held:
+                        self.thaw()
+                with contextlib.suppress(SnapstoreError):
+                    if self._view is not None and layers is not None:
+                        self._view.abandon(layers)
+                raise
+            self.base = saved.id
+            self._doubtful_cuts.clear()
+            self._unsaved.clear()
+            try:
+                if self._view is not None and layers is not None:
+                    self._view.saved(layers, saved.id)
+            except SnapstoreError as error:
+                # The checkpoint stands. The same writes will be saved once more.
+                log.warning("cannot settle the layers of %s: %s", saved.id, error)
+            return Checkpoint(saved.id, frozen_s, saved.new_bytes, saved.staged)
+
+    def save_working_set(self) -> None:
+        """Stores the pages touched since the start as the snapshot's hint, ahead of the usual time."""
+        try:
+            if self._view is not None:
+                self._view.save_working_set()
+        except SnapstoreError as error:
+            log.warning("cannot store the working set of %s: %s", self.base, error)
+
+    def stop(self, reason: str = "the machine was stopped") -> None:
+        """Kills the VMM and removes all that it had on this host. Safe to repeat."""
+        with self._one_stop:
+            if self._stop_reason is not None:
+                return
+            ended = self._vm.process.ended
+            self._stop_reason = ended.result() if ended.done() else reason
+            try:
+                self._vm.kill()
+            finally:
+                with contextlib.suppress(SnapstoreError):
+                    if self._view is not None:
+                        self._view.close()
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def ended(self) -> str:
+        """Waits until the VMM has exited, and says why it has."""
+        reason = await asyncio.wrap_future(self._vm.process.ended)
+        return self._stop_reason or reason
+
+    def _open(
+        self,
+        store: "Store",
+        server: "PageServer | None",
+        info: SnapshotInfo,
+        used: list[str],
+        written: list[str],
+        read: list[str],
+        *,
+        resuming: bool,
+    ) -> dict[str, Path]:
+        """Gives the VM the images `used`, and returns paths for those that we `read`."""
+        self._store, self.base = store, info.id
+        if server is None:
+            files = {name: self._folder / name for name in read}
+            store.restore(info.id, files | {name: self._vm.images / name for name in used})
+            self._plain += written
+            return files
+        if resuming:
+            self._view = server.attach(info.id, writable=written, uid=self._vm.uid)
+        else:
+            # What a boot reads says nothing of what a resume will.
+            self._view = server.attach(
+                info.id, writable=written, uid=self._vm.uid, prefetch=False, record_s=0
+            )
+        for name in used:
+            self._vm.link(name, self._view.path(name))
+        return {name: self._view.path(name) for name in read}
+
+    def _boot(self, kernel: Path, initrd: Path) -> None:
+        if self._driver.writes_memory:
+            self._plain.append("mem")
+            with (self._vm.images / "mem").open("wb") as memory:
+                memory.truncate(self.shape.memory_mib << 20)
+        self._vm.boot(kernel, initrd)
+
+    def _cut(self, stay_frozen: bool) -> tuple["Frozen | None", float]:
+        if self._view is not None:
+            # Whatever is written back now need not be while the guest is frozen.
+            self._view.flush()
+        with self._guard:
+            self._cutting = True
+            self._vm.process.signal(signal.SIGCONT)
+        started = time.monotonic()
+        try:
+            self._paused = True
+            self._vm.pause()
+            self._take_files()
+            layers = self._view.freeze() if self._view is not None else None
+        finally:
+            with self._guard:
+                self._cutting = False
+                self._held |= stay_frozen
+                if not self._held:
+                    self._run()
+        return layers, time.monotonic() - started
+
+    def _take_files(self) -> None:
+        memory = self._unsaved.new_path()
+        saved = self._vm.save(memory)
+        # Noted before anything else can fail: the VMM will not give these pages again.
+        if not self._driver.writes_memory:
+            self._unsaved.add("mem", memory, diff=saved.diff)
+        with self._unsaved.adding("state") as path:
+            path.write_bytes(saved.state)
+        for name in self._plain:
+            with self._unsaved.adding(name) as path:
+                copy_sparse(self._vm.images / name, path)
+
+    def _run(self) -> None:
+        self._vm.process.signal(signal.SIGCONT)
+        if self._paused:
+            self._vm.resume()
+            self._paused = False
+
+    def _settle_doubts(self, store: "Store", branch: str) -> None:
+        """A save that failed may have landed all the same. If so it is the head, and our new base."""
+        if not self._doubtful_cuts:
+            return
+        with contextlib.suppress(NotFound, Incompatible):
+            head = store.branch(branch).head
+            if head not in (None, self.base) and describe(store.show(head or "")).cut in self._doubtful_cuts:
+                self.base = head
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        if self._stop_reason is not None:
+            raise VmmError(self._stop_reason)
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise NoSpace(f"the disk that holds {self._folder} is full") from error
+            raise VmmError(self._stop_reason or f"cannot cut a checkpoint: {error}") from error

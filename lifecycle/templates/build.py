@@ -1,0 +1,139 @@
+"""Turns a recipe into a snapshot. The recipe's commands run only inside the guest."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from lifecycle.channel import AgentTimeout, Channel, ChannelError, Settings
+from lifecycle.images.debian import BASE_PACKAGES, debian_tarball
+from lifecycle.images.disk import root_disk, write_disk
+from lifecycle.images.initrd import write_agent_initrd
+from lifecycle.images.interpreter import python_tarball
+from lifecycle.images.kernel import debian_kernel, own_kernel
+from lifecycle.images.programs import Progress
+from lifecycle.machine import Host, Machine
+from lifecycle.templates.recipe import Recipe, TemplateError
+from lifecycle.vmm import Shape
+from snapstore.errors import InvalidInput
+
+BOOT_TIMEOUT_S = 300
+SETUP_TIMEOUT_S = 3600
+READY_TIMEOUT_S = 600
+_LAST_WORDS = 2000
+
+
+def build_snapshot(
+    host: Host, recipe: Recipe, branch: str, namespace: str | None, ca_pem: str | None, progress: Progress
+) -> str:
+    """Saves the booted guest as the first snapshot of a new branch."""
+    settings = Settings(env=dict(recipe.env), ca_pem=ca_pem)
+    machine = _boot(host, recipe, namespace, progress)
+    try:
+        _talk(machine, settings, lambda channel: _prepare(channel, recipe, progress))
+        progress("Saving the snapshot")
+        snapshot = machine.checkpoint(branch, stay_frozen=True).id
+    finally:
+        machine.stop()
+
+    # A trial shows that the snapshot loads, and records the pages that a new sandbox needs first.
+    progress("Trying the snapshot")
+    machine = host.start(snapshot)
+    try:
+        _talk(machine, settings, lambda channel: channel.warm())
+        machine.save_working_set()
+    finally:
+        machine.stop()
+    return snapshot
+
+
+def _boot(host: Host, recipe: Recipe, namespace: str | None, progress: Progress) -> Machine:
+    tarball = Path(recipe.tarball).expanduser() if recipe.tarball is not None else None
+    if tarball is not None and not tarball.is_file():
+        raise InvalidInput(f"the tarball {tarball} is not a file")
+    kernel = (
+        debian_kernel(progress) if recipe.kernel is None else own_kernel(Path(recipe.kernel).expanduser())
+    )
+    with host.scratch() as scratch:
+        if tarball is None:
+            system = debian_tarball([*BASE_PACKAGES, *recipe.packages], progress, bare=recipe.bare_packages)
+            disk = root_disk(system, recipe.disk_mib << 20, progress)
+        else:
+            disk = Path(scratch, "disk")
+            write_disk(disk, [tarball, python_tarball()], recipe.disk_mib << 20, progress)
+        write_agent_initrd(Path(scratch, "initrd"), kernel)
+        progress("Booting")
+        shape = Shape(recipe.cpus, recipe.memory_mib)
+        return host.boot(kernel.image, Path(scratch, "initrd"), disk, shape, namespace)
+
+
+def _talk(machine: Machine, settings: Settings, work: Callable[[Channel], Awaitable[None]]) -> None:
+    """Does some work through the agent, and gives up as soon as the guest has ended."""
+
+    async def converse() -> None:
+        channel = Channel(machine.agent.path, vsock=machine.agent.vsock)
+        try:
+            await channel.start(settings, timeout_s=BOOT_TIMEOUT_S)
+            await work(channel)
+        finally:
+            await channel.close()
+
+    async def race() -> None:
+        talking, ending = asyncio.ensure_future(converse()), asyncio.ensure_future(machine.ended())
+        await asyncio.wait([talking, ending], return_when=asyncio.FIRST_COMPLETED)
+        try:
+            if talking.done():
+                return talking.result()
+            cause = ending.result()
+        except ChannelError as error:
+            cause = str(error)
+        raise TemplateError(
+            f"the build failed: {cause}. The guest's console:\n{machine.console()[-_LAST_WORDS:]}"
+        )
+
+    asyncio.run(race())
+
+
+async def _prepare(channel: Channel, recipe: Recipe, progress: Progress) -> None:
+    def show(output: bytes) -> None:
+        for line in _printable(output).splitlines():
+            progress(f"  {line}")
+
+    for command in recipe.setup:
+        progress(f"Running {command}")
+        try:
+            done = await channel.run(command, user="root", timeout_s=SETUP_TIMEOUT_S, on_output=show)
+        except AgentTimeout:
+            raise TemplateError(
+                f"the set-up command {command!r} did not end within {SETUP_TIMEOUT_S} s"
+            ) from None
+        if done.exit_code != 0:
+            words = _printable((done.stdout + done.stderr)[-_LAST_WORDS:])
+            raise TemplateError(
+                f"the set-up command {command!r} exited with status {done.exit_code}:\n{words}"
+            )
+    if recipe.start:
+        progress(f"Starting {recipe.start}")
+        await channel.spawn(recipe.start, user="user")
+    if recipe.ready:
+        progress(f"Waiting for {recipe.ready}")
+        await _await_ready(channel, recipe.ready)
+    await channel.warm()
+    # Otherwise every sandbox would write the same dirty blocks, and a boot from the disk would lack them.
+    await channel.sync()
+
+
+async def _await_ready(channel: Channel, command: str) -> None:
+    deadline = time.monotonic() + READY_TIMEOUT_S
+    while (done := await channel.run(command, user="user", timeout_s=READY_TIMEOUT_S)).exit_code != 0:
+        if time.monotonic() > deadline:
+            words = _printable((done.stdout + done.stderr)[-_LAST_WORDS:])
+            raise TemplateError(
+                f"the ready command {command!r} still fails after {READY_TIMEOUT_S} s:\n{words}"
+            )
+        await asyncio.sleep(1)
+
+
+def _printable(output: bytes) -> str:
+    """A guest's output, without the control characters that a terminal would obey."""
+    return "".join(c for c in output.decode(errors="replace") if c.isprintable() or c in "\n\t").rstrip()

@@ -1,0 +1,178 @@
+"""The templates of a store. A record lists the builds of each, and a branch holds each build."""
+
+import contextlib
+import json
+import re
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+from lifecycle.images.programs import Progress, quiet
+from lifecycle.machine import Host
+from lifecycle.templates.build import build_snapshot
+from lifecycle.templates.recipe import BUILT_IN, Recipe, built_in_digest
+from snapstore.errors import Conflict, Damaged, InvalidInput, NotFound, SnapstoreError, Unsupported
+from snapstore.results import Record
+
+BuildNetwork = Callable[[], AbstractContextManager[tuple[str | None, str | None]]]
+"""Gives a build guest's network namespace and the certificate that it should trust."""
+
+_FORMAT = 1
+_PREFIX = "templates/"
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
+_KEPT_BUILDS = 8
+"""Of a built-in template: one for each kind of node in the cluster."""
+_SWAP_ATTEMPTS = 20
+_ORPHAN_AGE_S = 24 * 3600
+
+
+class Template(NamedTuple):
+    name: str
+    snapshot: str
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    env: dict[str, str]
+    created: float
+    built_in: bool
+
+
+class _Build(NamedTuple):
+    template: Template
+    branch: str
+    host: dict[str, str]
+    digest: str | None
+    """Of the built-in recipe; None for a user's own."""
+
+
+Builds = list[_Build]
+
+
+class Templates:
+    def __init__(self, host: Host, network: BuildNetwork | None = None) -> None:
+        self._host = host
+        self._store = host.store
+        self._network = network
+        self._building = {name: threading.Lock() for name in BUILT_IN}
+
+    def resolve(self, name: str, progress: Progress = quiet, *, unusable: str | None = None) -> Template:
+        """The template to start from. A built-in one is built if this node can load none of its builds.
+
+        `unusable` names a snapshot that has failed to load though it seemed fit.
+        """
+        if found := self._find(name, unusable):
+            return found
+        if name not in BUILT_IN:
+            raise NotFound(f"there is no template named {name!r}")
+        with self._building[name]:
+            if found := self._find(name, unusable):
+                return found
+            progress(f"Building the template {name}, which is done once")
+            return self._build(name, BUILT_IN[name], built_in_digest(name), (None, None), progress)
+
+    def build(self, name: str, recipe: Recipe, progress: Progress = quiet) -> Template:
+        """Replaces any template of that name, a built-in one too, once the build has succeeded."""
+        if not _NAME.fullmatch(name):
+            raise InvalidInput(
+                f"{name!r} cannot name a template: use up to 63 small letters, digits, dots, hyphens and "
+                "underscores, starting with a letter or digit"
+            )
+        recipe.check()
+        if recipe == BUILT_IN.get(name):
+            return self._build(name, recipe, built_in_digest(name), (None, None), progress)
+        with self._network() if self._network else nullcontext((None, None)) as network:
+            return self._build(name, recipe, None, network, progress)
+
+    def list(self) -> list[Template]:
+        """Those that have been built, by name."""
+        every = (_decode(record) for record in self._store.records.list(_PREFIX))
+        return sorted((builds[0].template for builds in every if builds), key=lambda template: template.name)
+
+    def delete(self, name: str) -> None:
+        """Sandboxes made from it are not affected. A built-in one is built again at its next use."""
+        record = self._record(name)
+        if record is None:
+            raise NotFound(f"there is no template named {name!r}")
+        builds = _decode(record)
+        self._store.records.delete(record.name, expect=record.version)
+        self._release(name, builds, [])
+
+    def _record(self, name: str) -> Record | None:
+        return self._store.records.get(_PREFIX + name) if _NAME.fullmatch(name) else None
+
+    def _find(self, name: str, unusable: str | None) -> Template | None:
+        for build in _decode(self._record(name)):
+            if build.digest is None:
+                return build.template
+            current = name in BUILT_IN and build.digest == built_in_digest(name)
+            if current and build.host == self._host.fingerprint and build.template.snapshot != unusable:
+                return build.template
+        return None
+
+    def _build(
+        self,
+        name: str,
+        recipe: Recipe,
+        digest: str | None,
+        network: tuple[str | None, str | None],
+        progress: Progress,
+    ) -> Template:
+        branch = f"{_PREFIX}{name}/{secrets.token_hex(6)}"
+        try:
+            snapshot = build_snapshot(self._host, recipe, branch, *network, progress)
+        except BaseException:
+            with contextlib.suppress(SnapstoreError):
+                self._store.delete(branch)
+            raise
+        sizes = (recipe.cpus, recipe.memory_mib, recipe.disk_mib)
+        template = Template(name, snapshot, *sizes, dict(recipe.env), time.time(), digest is not None)
+        self._publish(_Build(template, branch, self._host.fingerprint, digest))
+        return template
+
+    def _publish(self, new: _Build) -> None:
+        name = new.template.name
+        for _ in range(_SWAP_ATTEMPTS):
+            record = self._record(name)
+            before = _decode(record)
+            others = [
+                b for b in before if b.digest and new.digest and (b.digest, b.host) != (new.digest, new.host)
+            ]
+            after = [new, *others][:_KEPT_BUILDS]
+            with contextlib.suppress(Conflict):
+                self._store.records.put(
+                    _PREFIX + name, _encode(after), expect=record.version if record else None
+                )
+                return self._release(name, before, after)
+        raise Conflict(f"the template {name} keeps being changed by another node")
+
+    def _release(self, name: str, before: Builds, after: Builds) -> None:
+        """Deletes the branches of dropped builds, and of builds that crashed before they were listed."""
+        dropped, kept = {build.branch for build in before}, {build.branch for build in after}
+        for branch in self._store.list(f"{_PREFIX}{name}/"):
+            if branch.name not in kept and (
+                branch.name in dropped or branch.time < time.time() - _ORPHAN_AGE_S
+            ):
+                with contextlib.suppress(NotFound):
+                    self._store.delete(branch.name)
+
+
+def _encode(builds: Builds) -> bytes:
+    listed = [{**build._asdict(), "template": build.template._asdict()} for build in builds]
+    return json.dumps({"format": _FORMAT, "builds": listed}).encode()
+
+
+def _decode(record: Record | None) -> Builds:
+    if record is None:
+        return []
+    try:
+        fields = json.loads(record.value)
+        if fields["format"] != _FORMAT:
+            raise Unsupported(
+                f"the record {record.name} has template format {fields['format']}, which is unknown"
+            )
+        return [_Build(**{**build, "template": Template(**build["template"])}) for build in fields["builds"]]
+    except (KeyError, TypeError, ValueError):
+        raise Damaged(record.name, "it is not the record of a template") from None

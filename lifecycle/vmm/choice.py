@@ -1,0 +1,53 @@
+"""Chooses the driver for this host."""
+
+import os
+
+from lifecycle.vmm import processor
+from lifecycle.vmm.interface import Driver
+from lifecycle.vmm.process import VmmError
+from lifecycle.vmm.qemu import Qemu
+
+
+def choose_driver(name: str = "auto", firecracker: str | os.PathLike[str] | None = None) -> Driver:
+    if name == "qemu":
+        return Qemu()
+    if name == "firecracker":
+        return _usable(_firecracker(firecracker))
+    if name != "auto":
+        raise VmmError(f"there is no VMM named {name!r}: choose auto, firecracker or qemu")
+    # A wrong path is the user's mistake, and no reason to fall back.
+    named = _firecracker(firecracker) if firecracker else None
+    try:
+        return _usable(named or _firecracker(None))
+    except VmmError as reason:
+        try:
+            driver = Qemu()
+        except VmmError as error:
+            raise VmmError(f"no VMM can run here. Firecracker: {reason}. QEMU: {error}") from None
+        driver.warning = f"{driver.warning} Firecracker cannot run here: {reason}."
+        return driver
+
+
+def kvm_fault() -> str | None:
+    """Why KVM is not usable. Some hosts have a /dev/kvm that creates VMs and boots none, so flags decide."""
+    if not processor.can_virtualise():
+        return "the processor shows neither vmx nor svm, so KVM is not usable"
+    try:
+        os.close(os.open("/dev/kvm", os.O_RDWR))
+    except OSError as error:
+        return f"/dev/kvm does not open ({error.strerror})"
+    return None
+
+
+def _firecracker(path: str | os.PathLike[str] | None) -> Driver:
+    from lifecycle.vmm.firecracker import Firecracker  # It loads the engine, which QEMU alone does not need.
+
+    return Firecracker(path)
+
+
+def _usable(driver: Driver) -> Driver:
+    if fault := kvm_fault():
+        raise VmmError(fault)
+    if os.geteuid() != 0:
+        raise VmmError("Firecracker's jailer needs root")
+    return driver

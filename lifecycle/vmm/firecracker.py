@@ -1,0 +1,206 @@
+"""Stock Firecracker under its jailer."""
+
+import os
+import re
+import secrets
+import shutil
+import stat
+import subprocess
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gateway import wiring
+from lifecycle.images.kernel import elf_kernel
+from lifecycle.vmm import jail, processor
+from lifecycle.vmm.interface import AgentAddress, Driver, Saved, Shape, Vm
+from lifecycle.vmm.process import TIMEOUT_S, VmmError, VmmProcess
+from snapstore.errors import SnapstoreError
+from snapstore.serving import firecracker as api
+from snapstore.serving.host import bind, keeps_holes, unmount_under
+
+Version = tuple[int, ...]
+
+_OLDEST: Version = (1, 8, 0)
+_MAX_STATE_BYTES = 10_000_000
+_BOOT_LINE = "console=ttyS0 quiet reboot=k panic=-1 tsc=reliable no_timer_check i8042.noaux i8042.nopnp"
+_RELEASES = "take firecracker and jailer from one of Firecracker's releases, and put both on PATH"
+
+
+class Firecracker(Driver):
+    name = "firecracker"
+    writes_memory = False
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        program = shutil.which(os.path.expanduser(path or "firecracker"))
+        if program is None:
+            raise VmmError(f"{path or 'firecracker'} was not found or cannot be run: {_RELEASES}")
+        self.program = Path(program).resolve()
+        # Releases name the pair firecracker-vX-ARCH and jailer-vX-ARCH.
+        beside = self.program.with_name(self.program.name.replace("firecracker", "jailer"))
+        jailer = (beside != self.program and shutil.which(beside)) or shutil.which("jailer")
+        if not jailer:
+            raise VmmError(f"there is no jailer beside {self.program} or on PATH: {_RELEASES}")
+        self.jailer = Path(jailer).absolute()
+        self.version = _version(self.program)
+        if _version(self.jailer) != self.version:
+            raise VmmError(f"{self.jailer} and {self.program} are of different releases")
+        release = ".".join(map(str, self.version))
+        if self.version < _OLDEST:
+            raise VmmError(f"Firecracker {release} is too old: 1.8 is the first that boots Debian's kernel")
+        self.fingerprint = {"vmm": self.name, "version": release, "processor": processor.model()}
+
+    def create(self, folder: Path, shape: Shape, namespace: str | None) -> "FirecrackerVm":
+        return FirecrackerVm(self, folder, shape, namespace)
+
+
+class FirecrackerVm(Vm):
+    def __init__(self, driver: Firecracker, folder: Path, shape: Shape, namespace: str | None) -> None:
+        self._driver = driver
+        self._folder = folder
+        self._shape = shape
+        self._namespace = namespace
+        self._name = secrets.token_hex(8)
+        self._root = folder / driver.program.name / self._name / "root"
+        self._diffs = api.sound_diffs(driver.version, shape.memory_mib) and keeps_holes(folder)
+        self._booted = False
+        self._needs_full = False
+        self._linked: set[str] = set()
+        self.images = self._root / "images"
+        self.images.mkdir(parents=True)
+        self.images.chmod(0o755)
+        self._user = jail.User()
+        self.uid = self._user.id
+        self.process = VmmProcess(folder, self._root)
+        self.agent = AgentAddress(str(self._root / "agent.sock"), vsock=True)
+        self._api = api.Firecracker(self._root / "api.sock", timeout_s=TIMEOUT_S)
+
+    @property
+    def next_is_diff(self) -> bool:
+        return self._diffs and not self._needs_full
+
+    def link(self, name: str, path: Path) -> None:
+        bind(path, self.images / name)
+        self._linked.add(name)
+
+    def boot(self, kernel: Path, initrd: Path) -> None:
+        self._put_in_jail("kernel", elf_kernel(kernel).read_bytes())
+        self._put_in_jail("initrd", initrd.read_bytes())
+        cpus, memory_mib = self._shape
+        settings: dict[str, dict[str, object]] = {
+            "/machine-config": {"vcpu_count": cpus, "mem_size_mib": memory_mib, "track_dirty_pages": True},
+            "/boot-source": {"kernel_image_path": "kernel", "initrd_path": "initrd", "boot_args": _BOOT_LINE},
+            "/drives/disk": {
+                "drive_id": "disk",
+                "path_on_host": "images/disk",
+                "is_root_device": False,
+                "is_read_only": False,
+            },
+            "/network-interfaces/eth0": {
+                "iface_id": "eth0",
+                "host_dev_name": wiring.TAP,
+                "guest_mac": wiring.GUEST_MAC,
+            },
+            "/vsock": {"guest_cid": 3, "uds_path": "agent.sock"},
+        }
+        with self._explained():
+            self._start()
+            for route, body in settings.items():
+                self._api.put(route, body)
+            self._api.start()
+        self._booted = True
+        for name in ("kernel", "initrd"):
+            (self._root / name).unlink()
+
+    def load(self, state: bytes) -> None:
+        self._put_in_jail("loaded.state", state)
+        with self._explained():
+            self._start()
+            self._api.load_snapshot("loaded.state", "images/mem")
+
+    def pause(self) -> None:
+        with self._explained():
+            self._api.pause()
+
+    def resume(self) -> None:
+        with self._explained():
+            self._api.resume()
+
+    def save(self, memory: Path) -> Saved:
+        diff = self.next_is_diff
+        # Firecracker may have reset its bitmap whatever fails from here on; only a Full makes up for that.
+        self._needs_full = True
+        # It would merge a Diff into a file that is already there.
+        (self._root / "saved.mem").unlink(missing_ok=True)
+        with self._explained():
+            self._api.create_snapshot("saved.state", "saved.mem", diff=diff)
+        state_file = memory.with_suffix(".state")
+        self._take_from_jail("saved.state", state_file, range(1, _MAX_STATE_BYTES + 1))
+        state = state_file.read_bytes()
+        state_file.unlink()
+        self._take_from_jail("saved.mem", memory, [self._shape.memory_mib << 20])
+        # The first Diff after a boot is against zeros, so it is the whole image.
+        saved = Saved(state, diff and not self._booted)
+        self._needs_full = self._booted = False
+        return saved
+
+    def kill(self) -> None:
+        super().kill()
+        if self._linked:
+            unmount_under(self._root)
+        jail.remove_cgroups(self._folder)
+        self._user.release()
+
+    def _start(self) -> None:
+        for path in self.images.iterdir():
+            if path.name not in self._linked:
+                os.chown(path, self._user.id, self._user.id)
+        (self._folder / jail.CGROUP_FILE).write_text(self._name)
+        user = str(self._user.id)
+        jailer = [str(self._driver.jailer), "--id", self._name, "--exec-file", str(self._driver.program)]
+        jailer += ["--uid", user, "--gid", user, "--chroot-base-dir", str(self._folder)]
+        jailer += jail.cgroup_options(self._shape)
+        if self._namespace is not None:
+            jail.hand_over_tap(self._namespace, self._user.id)
+            command = [*jailer, "--netns", self._namespace]
+        else:
+            # The card needs a tap. This one is alone in a namespace that ends with the process.
+            script = (
+                f'PATH=$PATH:/usr/sbin:/sbin; ip tuntap add {wiring.TAP} mode tap user {user} && exec "$@"'
+            )
+            command = ["unshare", "--net", "sh", "-c", script, "sh", *jailer]
+        self.process.start([*command, "--", "--api-sock", "api.sock", "--level", "Error"])
+        self.process.connect("api.sock").close()
+
+    def _put_in_jail(self, name: str, data: bytes) -> None:
+        (self._root / name).write_bytes(data)
+        os.chown(self._root / name, self._user.id, self._user.id)
+
+    def _take_from_jail(self, name: str, target: Path, sizes: Container[int]) -> None:
+        # Checked once it is out of the VMM's reach: a link there would have us store one of the host's files.
+        os.rename(self._root / name, target)
+        status = target.lstat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size not in sizes:
+            target.unlink()
+            raise VmmError(f"Firecracker's {name} is not a plain file of the right length")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except SnapstoreError as error:
+            ended = f" ({self.process.failure(error)})" if self.process.ended.done() else ""
+            raise VmmError(f"{error}{ended}") from None
+
+
+def _version(program: Path) -> Version:
+    try:
+        banner = subprocess.run(
+            [program, "--version"], capture_output=True, text=True, errors="replace"
+        ).stdout
+    except OSError as error:
+        raise VmmError(f"cannot run {program}: {error.strerror}") from None
+    found = re.search(r" v(\d+)\.(\d+)\.(\d+)", banner)
+    if found is None:
+        raise VmmError(f"{program} does not tell its version")
+    return tuple(map(int, found.groups()))

@@ -1,0 +1,82 @@
+"""What Firecracker's jailer is told: a user id, a tap and control groups for one VM alone."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import secrets
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gateway import wiring
+from lifecycle.vmm.interface import Shape
+
+CGROUP_FILE = "vmm.cgroup"
+_CGROUPS = Path("/sys/fs/cgroup")
+_PARENT = "snapbox"
+_USER_IDS = range(1_900_000_000, 1_901_000_000)
+_USER_LOCKS = Path("/run/snapbox-users.lock")
+_VMM_OVERHEAD_MIB = 256
+_PERIOD_US = 100_000
+_CLONE_NEWNET = 0x40000000
+_TUNSETIFF = 0x400454CA
+_TUNSETOWNER = 0x400454CC
+_IFF_TAP_NO_PI = 0x1002
+
+
+class User:
+    """A user id that no other VM on this host has, until `release`."""
+
+    def __init__(self) -> None:
+        self._lock = _USER_LOCKS.open("ab")
+        while True:
+            self.id = secrets.choice(_USER_IDS)
+            # struct flock for one byte. A lock on the open file holds between threads as well.
+            claim = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, self.id, 1, 0)
+            with contextlib.suppress(BlockingIOError):
+                fcntl.fcntl(self._lock, fcntl.F_OFD_SETLK, claim)
+                return
+
+    def release(self) -> None:
+        self._lock.close()
+
+
+def hand_over_tap(namespace: str, user: int) -> None:
+    """Only its owner may open a tap without privileges."""
+
+    def inside() -> None:
+        with open(namespace, "rb") as handle:
+            if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), _CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), namespace)
+        with open("/dev/net/tun", "r+b", buffering=0) as tun:
+            fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", wiring.TAP.encode(), _IFF_TAP_NO_PI))
+            fcntl.ioctl(tun, _TUNSETOWNER, user)
+
+    # The thread stays in the namespace, so it is used for nothing else.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(inside).result()
+
+
+def cgroup_options(shape: Shape) -> list[str]:
+    memory_bytes = (shape.memory_mib + _VMM_OVERHEAD_MIB) << 20
+    # Half a processor more than the guest has, for the VMM's device thread.
+    quota_us = shape.cpus * _PERIOD_US + _PERIOD_US // 2
+    if (_CGROUPS / "cgroup.controllers").exists():
+        version, limits = "2", [f"memory.max={memory_bytes}", f"cpu.max={quota_us} {_PERIOD_US}"]
+    else:
+        version, limits = "1", [f"memory.limit_in_bytes={memory_bytes}", f"cpu.cfs_quota_us={quota_us}"]
+    limits.append(f"pids.max={shape.cpus + 32}")
+    options = ["--cgroup-version", version, "--parent-cgroup", _PARENT]
+    return options + [word for limit in limits for word in ("--cgroup", limit)]
+
+
+def remove_cgroups(folder: Path) -> None:
+    """Removes the control groups noted in a VM's folder. The jailer leaves them behind."""
+    try:
+        name = (folder / CGROUP_FILE).read_text()
+    except FileNotFoundError:
+        return
+    for hierarchy in ("", "memory", "cpu", "pids") if name else ():
+        with contextlib.suppress(OSError):
+            (_CGROUPS / hierarchy / _PARENT / name).rmdir()

@@ -1,0 +1,140 @@
+"""QEMU's microvm under emulation: needs neither KVM nor root, and is no security boundary."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+from typing import BinaryIO
+
+from gateway import wiring
+from lifecycle.vmm import processor
+from lifecycle.vmm.interface import AgentAddress, Driver, Saved, Shape, Vm
+from lifecycle.vmm.process import TIMEOUT_S, VmmError, VmmProcess
+from lifecycle.vmm.qmp import Monitor
+
+_PROGRAM = "qemu-system-x86_64"
+_SERIAL_PORT = "snapbox.agent"
+_CAPABILITIES = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
+
+
+class Qemu(Driver):
+    name = "qemu"
+    warning = "Guests run under QEMU's emulation, which is for development and is no security boundary."
+    writes_memory = True
+
+    def __init__(self) -> None:
+        program = shutil.which(_PROGRAM)
+        if program is None:
+            raise VmmError(f"{_PROGRAM} is not installed: install the package qemu-system-x86")
+        self.program = program
+        banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        version = re.search(r"version (\d+\.\d+)", banner)
+        if version is None:
+            raise VmmError(f"{program} does not tell its version")
+        # An emulated guest reads the host's time-stamp counter, and keeps the rate that it booted with.
+        clock = f"emulated at {processor.clock_khz() / 1e6:.1f} GHz"
+        self.fingerprint = {"vmm": self.name, "version": version[1], "processor": clock}
+
+    def create(self, folder: Path, shape: Shape, namespace: str | None) -> "QemuVm":
+        return QemuVm(self.program, folder, shape, namespace)
+
+
+class QemuVm(Vm):
+    def __init__(self, program: str, folder: Path, shape: Shape, namespace: str | None) -> None:
+        self._program = program
+        self._shape = shape
+        self._namespace = namespace
+        self._monitor: Monitor | None = None
+        self._state: bytes | None = None
+        self.images = folder / "images"
+        self.images.mkdir()
+        self.process = VmmProcess(folder, folder)
+        self.agent = AgentAddress(str(folder / "agent.sock"), vsock=False)
+
+    def link(self, name: str, path: Path) -> None:
+        (self.images / name).symlink_to(path)
+
+    def boot(self, kernel: Path, initrd: Path) -> None:
+        # Left to calibrate its clock under emulation, the kernel often hangs.
+        clock = f"tsc_early_khz={processor.clock_khz()} tsc=reliable no_timer_check"
+        line = f"console=ttyS0 quiet reboot=t panic=-1 mitigations=off {clock}"
+        self._start(["-kernel", str(kernel.absolute()), "-initrd", str(initrd.absolute()), "-append", line])
+
+    def load(self, state: bytes) -> None:
+        monitor = self._start(["-incoming", "defer"])
+        with _memory_file() as file:
+            file.write(state)
+            file.seek(0)
+            monitor.migrate("migrate-incoming", file.fileno())
+        self.resume()
+
+    def pause(self) -> None:
+        self._connected().call("stop")
+
+    def resume(self) -> None:
+        self._state = None
+        self._connected().call("cont")
+
+    def save(self, memory: Path) -> Saved:
+        # QEMU gives its state only once for each pause.
+        if self._state is None:
+            with _memory_file() as file:
+                self._connected().migrate("migrate", file.fileno())
+                file.seek(0)
+                self._state = file.read()
+        return Saved(self._state)
+
+    def kill(self) -> None:
+        super().kill()
+        if self._monitor is not None:
+            self._monitor.close()
+
+    def _connected(self) -> Monitor:
+        if self._monitor is None:
+            raise VmmError("QEMU has not been started")
+        return self._monitor
+
+    def _start(self, options: list[str]) -> Monitor:
+        ours, theirs = socket.socketpair()
+        ours.settimeout(TIMEOUT_S)
+        self._monitor = Monitor(self.process, ours)
+        with theirs:
+            self.process.start([*self._command(theirs.fileno()), *options], [theirs.fileno()])
+        self._monitor.call("qmp_capabilities")
+        self._monitor.call("migrate-set-capabilities", {"capabilities": _CAPABILITIES})
+        return self._monitor
+
+    def _command(self, monitor: int) -> list[str]:
+        memory = f"{self._shape.memory_mib}M"
+        enter, network = [], "hubport,id=net,hubid=0"
+        if self._namespace is not None:
+            enter = ["nsenter", f"--net={self._namespace}"]
+            # Without offloads the card is the same with and without a tap, so snapshots load on both.
+            network = f"tap,id=net,ifname={wiring.TAP},script=no,downscript=no,vnet_hdr=off"
+        options = [
+            ("-machine", "microvm,memory-backend=mem,rtc=on,pit=on,pic=on"),
+            ("-accel", "tcg,tb-size=256"),
+            ("-smp", str(self._shape.cpus)),
+            ("-m", memory),
+            ("-object", f"memory-backend-file,id=mem,size={memory},share=on,mem-path=images/mem"),
+            # A guest's flush need not reach the host's disk: only a checkpoint outlives the process.
+            ("-drive", "id=disk,file=images/disk,format=raw,if=none,cache=unsafe,file.locking=off"),
+            ("-device", "virtio-blk-device,drive=disk,werror=report,discard=off,write-zeroes=off"),
+            ("-netdev", network),
+            ("-device", f"virtio-net-device,netdev=net,mac={wiring.GUEST_MAC}"),
+            ("-chardev", "socket,id=agent,path=agent.sock,server=on,wait=off"),
+            ("-device", "virtio-serial-device,max_ports=2"),
+            ("-device", f"virtserialport,chardev=agent,name={_SERIAL_PORT}"),
+            ("-chardev", f"socket,id=monitor,fd={monitor}"),
+            ("-mon", "monitor,mode=control"),
+            ("-serial", "stdio"),
+            ("-display", "none"),
+        ]
+        flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
+        return [*enter, self._program, *flags, *(word for option in options for word in option)]
+
+
+def _memory_file() -> BinaryIO:
+    return open(os.memfd_create("state"), "w+b", buffering=0)

@@ -1,0 +1,190 @@
+"""Machines on real Firecracker under its jailer. One story runs once; the tests judge what it saw."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from gateway.namespace import Namespace
+from gateway.wiring import GATEWAY_MAC
+from lifecycle.machine import Host
+from lifecycle.templates import Recipe, Templates
+from lifecycle.vmm import Shape, VmmError, choose_driver
+from lifecycle.vmm.firecracker import Firecracker, FirecrackerVm
+from snapstore.errors import Superseded
+from tests.machine.guests import ASK_THE_GATEWAY, Guest, leftovers, open_store
+from tests.support import kvm
+from tests.support.guest import guest_parts
+
+pytestmark = [pytest.mark.firecracker, pytest.mark.slow]
+
+MEMORY_MIB = 192
+
+
+def mark(guest, word):
+    guest.run(
+        f"echo {word} >>/dev/shm/marks; echo {word} | dd of=/root/marks oflag=append conv=notrunc,fsync"
+    )
+
+
+def marks(guest):
+    """The words in memory and those on the disk, read past the guest's page cache."""
+    text = guest.run("cat /dev/shm/marks; echo =; dd if=/root/marks iflag=direct bs=4096")
+    return [part.split() for part in text.split("=")]
+
+
+def confinement(pid):
+    process = Path(f"/proc/{pid}")
+    status = dict(
+        line.split(":\t", 1) for line in (process / "status").read_text().splitlines() if ":\t" in line
+    )
+    groups = dict(line.split(":")[1:] for line in (process / "cgroup").read_text().splitlines())
+    if "memory" in groups:
+        limit = Path(f"/sys/fs/cgroup/memory{groups['memory']}/memory.limit_in_bytes")
+    else:
+        limit = Path(f"/sys/fs/cgroup{groups['']}/memory.max")
+    return {
+        "uid": int(status["Uid"].split()[0]),
+        "sees_host_files": (process / "root/etc").exists(),
+        "own_network": os.readlink(process / "ns/net") != os.readlink("/proc/self/ns/net"),
+        "limit_file": limit,
+        "memory_limit": int(limit.read_text()),
+    }
+
+
+def story(location, template, firecracker):
+    node = Path(tempfile.mkdtemp())
+    seen = {"kinds": [], "driver": choose_driver("auto", firecracker)}
+    save = FirecrackerVm.save
+
+    def noting_the_kind(vm, memory):
+        saved = save(vm, memory)
+        seen["kinds"].append("Diff" if saved.diff else "whole")
+        return saved
+
+    def losing_the_file(vm, name, target, sizes):
+        raise OSError("the file is lost")
+
+    with (
+        open_store(location, node) as store,
+        Host(store, node / "machines", seen["driver"]) as host,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(FirecrackerVm, "save", noting_the_kind)
+        seen["refusal"] = host.refusal(store.show(template))
+        with Guest(host.start(template, memory=False)) as guest:
+            sleeper = guest.spawn(["sleep", "10000"])
+            mark(guest, "created")
+            paused = guest.checkpoint("fc", stay_frozen=True)
+        epoch = store.take_over("fc", "node")
+
+        with Namespace() as namespace, Guest(host.start("fc", namespace.path)) as guest:
+            seen["network"] = guest.run(ASK_THE_GATEWAY)
+            seen["resumed"] = marks(guest), guest.run(f"cat /proc/{sleeper}/comm")
+            mark(guest, "loaded")
+            loaded = guest.checkpoint("fc", epoch=epoch)
+            mark(guest, "unsaved")
+            with pytest.raises(Superseded):
+                guest.checkpoint("fc", epoch=epoch - 1)
+            after_failed_save = guest.checkpoint("fc", epoch=epoch)
+            mark(guest, "uncut")
+            with patch.context() as fault, pytest.raises(VmmError, match="the file is lost"):
+                fault.setattr(FirecrackerVm, "_take_from_jail", losing_the_file)
+                guest.checkpoint("fc", epoch=epoch)
+            after_failed_cut = guest.checkpoint("fc", epoch=epoch)
+
+        with Guest(host.start(after_failed_save.id)) as guest:
+            seen["after_failed_save"] = marks(guest)
+        with Guest(host.start(after_failed_cut.id)) as guest:
+            seen["after_failed_cut"] = marks(guest)
+
+        store.rollback("fc", loaded.id, epoch=epoch)
+        with Guest(host.start("fc")) as one, Guest(host.start("fc")) as other:
+            seen["rolled_back"] = marks(one)
+            mark(one, "one")
+            mark(other, "other")
+            seen["forks"] = marks(one), marks(other)
+            seen["jails"] = confinement(one.machine.pid), confinement(other.machine.pid)
+        seen["bytes"] = paused.new_bytes, loaded.new_bytes
+    seen["left"] = leftovers(node) + [
+        str(jail["limit_file"]) for jail in seen["jails"] if jail["limit_file"].exists()
+    ]
+    return seen
+
+
+@pytest.fixture(scope="module")
+def seen(host):
+    firecracker = kvm.firecracker()
+    guest_parts()
+    # The disk is made under QEMU, which is much quicker where Firecracker itself runs emulated.
+    template = Templates(host).build("for-firecracker", Recipe(memory_mib=MEMORY_MIB))
+    return kvm.run(story, host.store.location, template.snapshot, firecracker, timeout_s=1500)
+
+
+def both(*words):
+    return [list(words)] * 2
+
+
+def test_auto_chooses_firecracker_which_boots_a_disk_whose_memory_it_cannot_load(seen):
+    assert seen["driver"].name == "firecracker"
+    assert "needs the VMM 'qemu'" in seen["refusal"]
+
+
+def test_create_run_pause_and_resume(seen):
+    assert seen["resumed"] == (both("created"), "sleep")
+
+
+def test_a_resumed_guest_reaches_the_tap_of_its_namespace(seen):
+    assert GATEWAY_MAC in seen["network"]
+
+
+def test_a_loaded_vm_is_checkpointed_by_a_diff_and_rolls_back_to_it(seen):
+    assert seen["kinds"][:2] == ["whole", "Diff"]
+    assert seen["rolled_back"] == both("created", "loaded")
+    assert seen["bytes"][1] < seen["bytes"][0]
+
+
+def test_the_pages_of_a_diff_whose_save_failed_are_in_the_next_checkpoint(seen):
+    assert seen["kinds"][2:4] == ["Diff", "Diff"]
+    assert seen["after_failed_save"] == both("created", "loaded", "unsaved")
+
+
+def test_a_lost_diff_is_followed_by_a_full(seen):
+    assert seen["kinds"][4:] == ["whole"]
+    assert seen["after_failed_cut"] == both("created", "loaded", "unsaved", "uncut")
+
+
+def test_forks_have_memory_and_disks_of_their_own(seen):
+    assert seen["forks"] == (both("created", "loaded", "one"), both("created", "loaded", "other"))
+
+
+def test_each_vmm_has_its_own_user_root_network_and_limits_and_leaves_nothing(seen):
+    one, other = seen["jails"]
+    assert len({0, one["uid"], other["uid"]}) == 3
+    assert one["own_network"] and not one["sees_host_files"]
+    assert one["memory_limit"] == (MEMORY_MIB + 256) << 20
+    assert seen["left"] == []
+
+
+@pytest.mark.parametrize(
+    ("version", "memory_mib", "trusted"),
+    [
+        ((1, 14, 0), 3073, False),
+        ((1, 14, 1), 8192, False),
+        ((1, 14, 1), 3072, True),
+        ((1, 14, 2), 8192, True),
+    ],
+)
+def test_no_diff_of_firecracker_1_14_0_or_1_14_1_is_trusted_above_3_gib(
+    tmp_path, version, memory_mib, trusted
+):
+    if os.geteuid() != 0:
+        pytest.skip("the jailer needs root")
+    driver = Firecracker(kvm.firecracker())
+    driver.version = version
+    vm = driver.create(tmp_path, Shape(1, memory_mib), None)
+    try:
+        assert vm.next_is_diff is trusted
+    finally:
+        vm.kill()
