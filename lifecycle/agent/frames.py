@@ -25,6 +25,8 @@ VERSION = 1
 VSOCK_PORT = 1024
 SERIAL_NAME = "snapbox.agent"
 MARKER = bytes.fromhex("f5a7c1e98db3d6829ef8c4ab91ddb7ec")
+# The code interpreter starts with the template, and learns each sandbox's environment from this file.
+ENVIRONMENT_FILE = "/run/snapbox/environment.json"
 
 HELLO = 1  # host: JSON version, session, nonce, received
 WELCOME = 2  # agent: JSON version, resumed, received

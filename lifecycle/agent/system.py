@@ -17,9 +17,6 @@ from .metrics import memory_bytes
 from .session import Stream
 from .users import defaults
 
-# The code interpreter starts with the template, and learns each sandbox's environment from this file.
-ENVIRONMENT_FILE = "/run/snapbox/environment.json"
-
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _LOCK_PAGES_IN_USE = 1 | 4  # MCL_CURRENT | MCL_ONFAULT
 
@@ -98,4 +95,4 @@ class System:
 
 
 def _publish_environment(env: dict[str, str]) -> None:
-    network.replace_file(ENVIRONMENT_FILE, frames.dump(env))
+    network.replace_file(frames.ENVIRONMENT_FILE, frames.dump(env))

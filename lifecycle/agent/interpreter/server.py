@@ -1,0 +1,196 @@
+"""The routes that e2b-code-interpreter calls."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import select
+import socketserver
+import threading
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from ..frames import ENVIRONMENT_FILE, Message
+from .contexts import LANGUAGES, Context
+
+PORT = 49999
+MAX_CONTEXTS = 64
+MAX_REQUEST_BYTES = 16 << 20
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Contexts:
+    def __init__(self, environment_file: str) -> None:
+        self._environment_file = environment_file
+        self._lock = threading.RLock()
+        self._all: dict[str, Context] = {}
+        self._defaults: dict[str, str] = {}
+
+    def environment(self) -> dict[str, str]:
+        """The sandbox's variables, which are set long after this server started in its template."""
+        with contextlib.suppress(FileNotFoundError), open(self._environment_file, "rb") as file:
+            return dict(json.load(file))
+        return {}
+
+    def describe(self) -> list[Message]:
+        with self._lock:
+            return [context.describe() for context in self._all.values()]
+
+    def create(self, language: str | None, cwd: str | None, *, preload: bool = False) -> Context:
+        language = (language or "python").lower()
+        if language not in LANGUAGES:
+            raise Refusal(400, f"language {language!r} is not supported; use {' or '.join(LANGUAGES)}")
+        cwd = os.path.abspath(os.path.expanduser(cwd or "."))
+        if not os.path.isdir(cwd):
+            raise Refusal(400, f"cannot work in {cwd}: it is not a directory")
+        with self._lock:
+            if len(self._all) >= MAX_CONTEXTS:
+                raise Refusal(429, f"a sandbox may have {MAX_CONTEXTS} contexts; remove some")
+            context = Context(language, cwd, preload=preload)
+            self._all[context.id] = context
+            return context
+
+    def default(self, language: str | None, *, preload: bool = False) -> Context:
+        language = (language or "python").lower()
+        with self._lock:
+            if self._defaults.get(language) not in self._all:
+                self._defaults[language] = self.create(language, None, preload=preload).id
+            return self._all[self._defaults[language]]
+
+    def find(self, context_id: str) -> Context:
+        context = self._all.get(context_id)
+        if context is None:
+            raise Refusal(404, f"context {context_id} not found")
+        return context
+
+    def remove(self, context_id: str) -> None:
+        with self._lock:
+            self.find(context_id).stop(for_good=True)
+            del self._all[context_id]
+
+
+class Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 128
+    contexts: Contexts
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: Server
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def _serve(self) -> None:
+        self.close_connection = True
+        self._streaming = False
+        try:
+            self._route(self.server.contexts)
+        except Refusal as refusal:
+            self._respond(refusal.status, {"code": refusal.status, "message": str(refusal)})
+        except ConnectionError:
+            pass
+        except OSError as error:
+            if not self._streaming:
+                self._respond(500, {"code": 500, "message": f"the context cannot start: {error}"})
+
+    do_GET = do_POST = do_DELETE = _serve
+
+    def _route(self, contexts: Contexts) -> None:
+        route = [self.command, *self.path.strip("/").split("/")]
+        if route == ["GET", "health"]:
+            self._respond(200, "OK")
+        elif route == ["POST", "execute"]:
+            self._execute(contexts, self._body(code=str, context_id=str, language=str, env_vars=dict))
+        elif route == ["GET", "contexts"]:
+            self._respond(200, contexts.describe())
+        elif route == ["POST", "contexts"]:
+            body = self._body(language=str, cwd=str)
+            self._respond(200, contexts.create(body.get("language"), body.get("cwd")).describe())
+        elif route[:-1] == ["DELETE", "contexts"]:
+            contexts.remove(route[2])
+            self._respond(200, {})
+        elif route[:2] == ["POST", "contexts"] and route[3:] == ["restart"]:
+            contexts.find(route[2]).stop()
+            self._respond(200, {})
+        else:
+            raise Refusal(404, f"{self.command} {self.path} is not supported")
+
+    def _body(self, **types: type) -> Message:
+        length = self.headers.get("Content-Length", "")
+        if not length.isdecimal():
+            raise Refusal(411, "the request needs a Content-Length")
+        if int(length) > MAX_REQUEST_BYTES:
+            raise Refusal(413, f"a request may take {MAX_REQUEST_BYTES >> 20} MiB")
+        try:
+            body = json.loads(self.rfile.read(int(length)))
+            body = {key: value for key, value in body.items() if value is not None}
+        except (ValueError, AttributeError, RecursionError):
+            raise Refusal(400, "the body is not a JSON object") from None
+        for key, value in body.items():
+            if key not in types:
+                raise Refusal(400, f"{key}: not supported")
+            if not isinstance(value, types[key]):
+                raise Refusal(400, f"{key}: must be a {types[key].__name__}")
+        return dict(body)
+
+    def _execute(self, contexts: Contexts, body: Message) -> None:
+        if "code" not in body or ("context_id" in body and "language" in body):
+            raise Refusal(400, "give code, with a context_id or a language but not both")
+        env = body.get("env_vars", {})
+        for name, value in env.items():
+            if not isinstance(value, str) or not name or "=" in name or "\0" in name + value:
+                raise Refusal(400, f"env_vars: {name!r} is not a valid variable")
+        named = "context_id" in body
+        context = contexts.find(body["context_id"]) if named else contexts.default(body.get("language"))
+        try:
+            context.execute(body["code"], env, contexts.environment(), self._emit, self._client_left)
+        except ValueError as error:
+            raise Refusal(400, str(error)) from None
+        self.wfile.write(b"0\r\n\r\n")
+
+    def _emit(self, line: bytes) -> None:
+        if not self._streaming:
+            self._streaming = True
+            self._start(200, {"Content-Type": "application/x-ndjson", "Transfer-Encoding": "chunked"})
+        self.wfile.write(b"%x\r\n%s\n\r\n" % (len(line) + 1, line))
+
+    def _client_left(self) -> bool:
+        poll = select.poll()
+        poll.register(self.connection, select.POLLRDHUP)
+        return bool(poll.poll(0))
+
+    def _start(self, status: int, headers: dict[str, str]) -> None:
+        self.send_response_only(status)
+        for name, value in {**headers, "Connection": "close"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _respond(self, status: int, document: object) -> None:
+        body = json.dumps(document).encode()
+        self._start(status, {"Content-Type": "application/json", "Content-Length": str(len(body))})
+        self.wfile.write(body)
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="interpreter", description="Serve run_code on loopback.")
+    parser.add_argument("--port", type=int, default=PORT)
+    parser.add_argument("--environment-file", default=ENVIRONMENT_FILE)
+    options = parser.parse_args(arguments)
+    contexts = Contexts(options.environment_file)
+    # The port opens only once the slow imports are done, so that a template's snapshot holds them.
+    contexts.default("python", preload=True).wait_until_ready()
+    with Server(("127.0.0.1", options.port), Handler) as server:
+        server.contexts = contexts
+        while True:
+            server.handle_request()  # serve_forever would wake an idle guest twice a second.
