@@ -27,6 +27,7 @@ LANGUAGES = ("python", "bash")
 
 _DONE = b'{"type":"done"}'
 _CHECK_CLIENT_S = 0.5
+_INTERRUPT_AGAIN_S = 5.0  # The code may not have begun, or may have caught the last one.
 _MAX_PIPE_BYTES = 1 << 20
 _BASH_KERNEL = r"""
 __requests=$1 __events=$2; set --
@@ -246,8 +247,8 @@ class Context:
         emit(dump({"type": "number_of_executions", "execution_count": self._executions}))
         kernel.sandbox_env, kernel.emit = sandbox_env, emit
         kernel.submit(request)
-        while not kernel.idle.wait(_CHECK_CLIENT_S):
-            if kernel.emit is not None and left():
+        while not kernel.idle.wait(_CHECK_CLIENT_S if kernel.emit else _INTERRUPT_AGAIN_S):
+            if left():
                 kernel.emit = None
                 kernel.signal(signal.SIGINT)
         kernel.emit = None
