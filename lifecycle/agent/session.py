@@ -157,7 +157,7 @@ class Session:
                 try:
                     for frame in parser.feed(data) if parser else ():
                         self._handle(link, *frame)
-                except (frames.FrameError, MemoryError):
+                except Exception:  # Whatever went wrong, a serial port has no other reader.
                     parser = None
                     link.write(frames.encode(frames.RESET, 0))
                 if len(data) == frames.CHUNK_BYTES:

@@ -247,7 +247,7 @@ class Context:
         emit(dump({"type": "number_of_executions", "execution_count": self._executions}))
         kernel.sandbox_env, kernel.emit = sandbox_env, emit
         kernel.submit(request)
-        while not kernel.idle.wait(_CHECK_CLIENT_S if kernel.emit else _INTERRUPT_AGAIN_S):
+        while not kernel.idle.wait(_INTERRUPT_AGAIN_S if kernel.emit is None else _CHECK_CLIENT_S):
             if left():
                 kernel.emit = None
                 kernel.signal(signal.SIGINT)
