@@ -1,0 +1,1 @@
+"""The HTTP service: E2B's wire protocol, our own routes, and forwarding between nodes."""

@@ -1,0 +1,99 @@
+"""The ASGI application: traffic for guests in front, the control plane behind."""
+
+import re
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.security import APIKeyHeader
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from lifecycle.api.dispatch import Dispatch
+from lifecycle.api.history_routes import history_routes
+from lifecycle.api.peers import HELLO_PATH, Peers
+from lifecycle.api.sandbox_routes import sandbox_routes
+from lifecycle.api.template_routes import template_routes
+from lifecycle.api.traffic import Traffic
+from lifecycle.control import meters
+from lifecycle.control.catalog import Catalog
+from lifecycle.control.node import Node
+from lifecycle.errors import BadRequest, NotSupported, ServiceError
+
+_LACKING = {
+    r"(/v[23])?/templates(/.*)?|/default-templates": (
+        "E2B's template builder is not supported; use `snapbox template build`"
+    ),
+    r"/volumes(/.*)?|/volumecontent/.*": "volumes are not supported",
+    r"(/v2|/unstable)?/sandboxes/[^/]+/(logs|refreshes|resume|record)": "this route is not supported",
+}
+
+
+async def _refuse_route(request: Request, error: Exception) -> Response:
+    status = error.status_code if isinstance(error, HTTPException) else 500
+    path = request.scope["path"]
+    if status not in (404, 405):
+        raise BadRequest(str(getattr(error, "detail", error)))
+    for pattern, why in _LACKING.items():
+        if re.fullmatch(pattern, path):
+            raise NotSupported(why)
+    refusal = ServiceError(f"there is no route {request.method} {path[:200]}")
+    refusal.status = status
+    raise refusal
+
+
+async def _refuse_input(request: Request, error: Exception) -> Response:
+    """Names the place and the cause, but never the value: it may be a secret."""
+    causes = []
+    for fault in error.errors()[:5] if isinstance(error, RequestValidationError) else []:
+        place = ".".join(str(part)[:100] for part in fault["loc"][1:]) or "the body"
+        if fault["type"] == "json_invalid":
+            causes.append(f"the body is not JSON (at character {place})")
+        elif fault["type"] == "extra_forbidden":
+            causes.append(f"{place} is not supported")
+        else:
+            causes.append(f"{place}: {fault['msg'].removeprefix('Value error, ')}")
+    raise BadRequest("; ".join(causes))
+
+
+def make_app(node: Node, catalog: Catalog, peers: Peers) -> ASGIApp:
+    app = FastAPI(
+        title="snapbox",
+        summary="E2B's sandbox API, with checkpoints, rollback and fork",
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    # Dispatch checks the key. This only tells OpenAPI about it.
+    keyed = [Depends(APIKeyHeader(name="X-API-Key", auto_error=False))]
+    for routes in (sandbox_routes, history_routes, template_routes):
+        app.include_router(routes(node, catalog), dependencies=keyed)
+    app.include_router(node.egress.router, dependencies=keyed)
+
+    @app.get("/health", tags=["node"])
+    async def health() -> JSONResponse:
+        """503 while the node drains, or cannot renew its lease."""
+        status = "draining" if node.leases.draining else "ok" if node.leases.held else "no lease"
+        body = {
+            "status": status,
+            "node": node.leases.node,
+            "vmm": node.host.driver.name,
+            "running": len(node.running),
+            "peers": len(node.leases.peers),
+            "network": node.egress.unavailable or "ok",
+        }
+        return JSONResponse(body, 200 if status == "ok" else 503)
+
+    @app.get("/metrics", tags=["node"])
+    async def metrics() -> Response:
+        return Response(generate_latest(meters.REGISTRY), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get(HELLO_PATH, include_in_schema=False)
+    async def hello(nonce: Annotated[str, Query(max_length=64)]) -> PlainTextResponse:
+        return PlainTextResponse(peers.answer_hello(nonce))
+
+    app.add_exception_handler(HTTPException, _refuse_route)
+    app.add_exception_handler(RequestValidationError, _refuse_input)
+    app.add_middleware(Dispatch, key=node.settings.key, peers=peers)
+    return Traffic(app, node, peers)

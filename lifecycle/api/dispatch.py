@@ -1,0 +1,113 @@
+"""Around every control-plane route: the key, the body's limit, retries, forwarding and the log."""
+
+import asyncio
+import hmac
+import logging
+import re
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lifecycle.api.failures import Failure, failure_of
+from lifecycle.api.peers import HELLO_PATH, Interrupted, Peers, Unreachable, header
+from lifecycle.control import meters
+from lifecycle.control.node import Elsewhere, Raced
+from lifecycle.errors import Busy, TooLarge, Unauthorized
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 1 << 20
+FAILOVER_PATIENCE_S = 50
+"""How long a request waits for a silent owner's lease to run out. The SDK waits 60 s."""
+RETRY_PAUSE_S = 0.2
+
+OPEN_PATHS = frozenset({"/health", "/metrics", "/docs", "/openapi.json", HELLO_PATH})
+STREAMED_PATHS = frozenset({"/uploads"})
+_UNREPEATABLE = re.compile(r"/sandboxes/[^/]+/(fork|snapshots|checkpoints|rollback)")
+
+
+class Dispatch:
+    def __init__(self, app: ASGIApp, key: str, peers: Peers) -> None:
+        self._app = app
+        self._key = key.encode()
+        self._peers = peers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        began, status, failure = time.monotonic(), 0, None
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._dispatch(scope, receive, noting)
+        except Exception as error:
+            failure = Failure(500, str(error)) if isinstance(error, Interrupted) else failure_of(error)
+            if not status:
+                await failure.response(_repeatable(scope))(scope, receive, noting)
+        if scope["path"] in OPEN_PATHS:
+            return
+        seconds = time.monotonic() - began
+        route = getattr(scope.get("route"), "path", None)
+        method = scope["method"] if route else "other"
+        meters.REQUESTS.labels(method, route or "other", status).observe(seconds)
+        fields = {"status": status, "seconds": round(seconds, 4)}
+        log.log(
+            logging.WARNING if status >= 500 else logging.INFO,
+            "%s %s",
+            scope["method"],
+            scope["path"][:200],
+            extra={**fields, "error": failure.message} if failure else fields,
+        )
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        hops = self._peers.hops(scope)
+        keyed = hmac.compare_digest(header(scope, b"x-api-key") or b"", self._key)
+        if not (hops or keyed or scope["path"] in OPEN_PATHS):
+            raise Unauthorized("the X-API-Key header is missing or wrong")
+        if scope["path"] in STREAMED_PATHS:
+            await self._app(scope, receive, send)
+            return
+        body = await _read_body(receive)
+        deadline = time.monotonic() + FAILOVER_PATIENCE_S
+        while True:
+            try:
+                try:
+                    await self._app(scope, _replay(body, receive), send)
+                except Elsewhere as elsewhere:
+                    await self._peers.forward(elsewhere.peer, scope, _replay(body, receive), send, hops)
+                return
+            except (Raced, Unreachable, Interrupted) as error:
+                if isinstance(error, Interrupted) and not _repeatable(scope):
+                    raise
+                if time.monotonic() > deadline:
+                    raise Busy(str(error) or "other nodes keep changing this sandbox") from None
+                await asyncio.sleep(RETRY_PAUSE_S)
+
+
+def _repeatable(scope: Scope) -> bool:
+    return not (scope["method"] == "POST" and _UNREPEATABLE.fullmatch(scope["path"]))
+
+
+async def _read_body(receive: Receive) -> bytes:
+    body = bytearray()
+    while True:
+        message = await receive()
+        body += message.get("body", b"")
+        if len(body) > MAX_BODY_BYTES:
+            raise TooLarge(f"a request's body may hold at most {MAX_BODY_BYTES} bytes")
+        if not message.get("more_body"):
+            return bytes(body)
+
+
+def _replay(body: bytes, receive: Receive) -> Receive:
+    waiting: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replayed() -> Message:
+        return waiting.pop() if waiting else await receive()
+
+    return replayed

@@ -1,0 +1,256 @@
+"""Passing requests to other nodes, which prove to each other that they hold the cluster's key.
+
+The key itself never travels between nodes. Before sending anything, a node challenges the address
+in the other's lease; each request then carries a signature bound to its receiver, method and path.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import hmac
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterable
+
+import httpx
+import websockets
+from starlette.types import Receive, Scope, Send
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.typing import Subprotocol
+
+from lifecycle.control import meters
+from lifecycle.control.leases import Leases
+from lifecycle.control.records import Lease
+from lifecycle.errors import Busy, Unauthorized
+
+PEER_HEADER = b"x-snapbox-peer"
+HELLO_PATH = "/cluster/hello"
+MAX_HOPS = 4
+MAX_WEBSOCKET_BYTES = 16 << 20
+HELLO_TIMEOUT_S = 5
+HELLO_LASTS_S = 1
+
+Headers = list[tuple[bytes, bytes]]
+
+_HOP_BY_HOP = frozenset(
+    {
+        b"connection",
+        b"keep-alive",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+        b"expect",
+        PEER_HEADER,
+    }
+)
+
+
+class Unreachable(Exception):
+    """The other node did not answer, and has not seen the request."""
+
+
+class Interrupted(Exception):
+    """The other node may have acted on the request, but its answer never began."""
+
+
+def header(scope: Scope, name: bytes) -> bytes | None:
+    return next((value for key, value in scope["headers"] if key == name), None)
+
+
+def target_of(scope: Scope) -> bytes:
+    query: bytes = scope["query_string"]
+    return bytes(scope["raw_path"]) + (b"?" + query if query else b"")
+
+
+class Peers:
+    def __init__(self, key: str, leases: Leases) -> None:
+        self._key = key.encode()
+        self._leases = leases
+        self._greeted: dict[str, float] = {}
+        # Idle connections go long before the other side would close them under a request.
+        self._http = httpx.AsyncClient(
+            trust_env=False,
+            timeout=httpx.Timeout(None, connect=HELLO_TIMEOUT_S),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=20),
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    def _sign(self, *parts: bytes) -> str:
+        return hmac.new(self._key, b"\n".join(parts), hashlib.sha256).hexdigest()
+
+    def answer_hello(self, nonce: str) -> str:
+        node = self._leases.node
+        return f"{node} {self._sign(b'hello', node.encode(), nonce.encode(errors='replace'))}"
+
+    def _signature(self, scope: Scope, receiver: str, hops: int) -> bytes:
+        method = scope.get("method", "GET").encode()
+        return b"%d:" % hops + self._sign(b"%d" % hops, receiver.encode(), method, target_of(scope)).encode()
+
+    def hops(self, scope: Scope) -> int:
+        """How many nodes have passed the request on; 0 if it comes from a caller."""
+        given = header(scope, PEER_HEADER)
+        if given is None:
+            return 0
+        for hops in range(1, MAX_HOPS + 1):
+            if hmac.compare_digest(given, self._signature(scope, self._leases.node, hops)):
+                return hops
+        raise Unauthorized("the forwarding node's signature is wrong; all nodes need one SNAPBOX_API_KEY")
+
+    async def _greet(self, peer: Lease) -> None:
+        now = time.monotonic()
+        if now < self._greeted.get(peer.node, 0):
+            return
+        nonce = secrets.token_hex(16)
+        try:
+            reply = await self._http.get(
+                peer.url + HELLO_PATH, params={"nonce": nonce}, timeout=HELLO_TIMEOUT_S
+            )
+        except httpx.HTTPError as error:
+            raise Unreachable(f"the node at {peer.url} does not answer ({error!r})") from None
+        node, _, proof = reply.content.partition(b" ")
+        if node != peer.node.encode():
+            raise Unreachable(f"what answers at {peer.url} is not node {peer.node}; check its --advertise")
+        if not hmac.compare_digest(proof, self._sign(b"hello", node, nonce.encode()).encode()):
+            raise Busy(f"the node at {peer.url} has another key; all nodes need one SNAPBOX_API_KEY")
+        self._greeted = {node: until for node, until in self._greeted.items() if until > now}
+        self._greeted[peer.node] = now + HELLO_LASTS_S
+
+    async def forward(self, peer: Lease, scope: Scope, receive: Receive, send: Send, hops: int) -> None:
+        """Raises only while nothing has been sent to the caller."""
+        if hops >= MAX_HOPS:
+            raise Busy(f"the request went through {hops} nodes without finding one to answer it")
+        await self._greet(peer)
+        headers = [
+            (name, value)
+            for name, value in scope["headers"]
+            if name not in _HOP_BY_HOP and value != self._key
+        ]
+        headers.append((PEER_HEADER, self._signature(scope, peer.node, hops + 1)))
+        meters.FORWARDED.inc()
+        relay = self._relay_websocket if scope["type"] == "websocket" else self._relay_http
+        await relay(peer, scope, headers, receive, send)
+
+    async def _await_death(self, peer: Lease) -> None:
+        """A stopped process keeps its connections open, so silence alone ends nothing."""
+        while peer.node in self._leases.peers:
+            await asyncio.sleep(0.25)
+
+    async def _relay_http(
+        self, peer: Lease, scope: Scope, headers: Headers, receive: Receive, send: Send
+    ) -> None:
+        body_read, answering = asyncio.Event(), asyncio.Event()
+
+        async def body() -> AsyncIterator[bytes]:
+            while not body_read.is_set():
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise httpx.WriteError("the caller left")
+                if not message.get("more_body"):
+                    body_read.set()
+                yield message.get("body", b"")
+
+        async def caller_leaves() -> None:
+            await body_read.wait()
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async def exchange() -> None:
+            has_body = header(scope, b"transfer-encoding") or header(scope, b"content-length")
+            if not has_body:
+                body_read.set()
+            request = httpx.Request(
+                scope["method"],
+                peer.url,
+                headers=headers,
+                content=body() if has_body else None,
+                extensions={"target": target_of(scope), "timeout": self._http.timeout.as_dict()},
+            )
+            async with contextlib.aclosing(await self._http.send(request, stream=True)) as reply:
+                kept = [(name, value) for name, value in reply.headers.raw if name.lower() not in _HOP_BY_HOP]
+                answering.set()
+                await send({"type": "http.response.start", "status": reply.status_code, "headers": kept})
+                async for chunk in reply.aiter_raw():
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await send({"type": "http.response.body"})
+
+        why = "it stopped answering"
+        try:
+            await _first_of([exchange(), caller_leaves(), self._await_death(peer)])
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise Unreachable(f"the node at {peer.url} does not answer ({error!r})") from None
+        except httpx.HTTPError as error:
+            why = repr(error)
+        # Once the answer has begun, returning with it unfinished makes the server cut the connection.
+        if not answering.is_set():
+            self._greeted.pop(peer.node, None)
+            raise Interrupted(f"the request reached the node at {peer.url}, but no answer came ({why})")
+
+    async def _relay_websocket(
+        self, peer: Lease, scope: Scope, headers: Headers, receive: Receive, send: Send
+    ) -> None:
+        extra = [
+            ("x-snapbox-host" if name == b"host" else name.decode("latin-1"), value.decode("latin-1"))
+            for name, value in headers
+            if not name.startswith(b"sec-websocket-")
+        ]
+        try:
+            upstream = await connect(
+                "ws" + peer.url.removeprefix("http") + target_of(scope).decode("latin-1"),
+                additional_headers=extra,
+                subprotocols=[Subprotocol(name) for name in scope.get("subprotocols", [])] or None,
+                user_agent_header=None,
+                compression=None,
+                proxy=None,
+                open_timeout=60,
+                max_size=MAX_WEBSOCKET_BYTES,
+                max_queue=4,
+            )
+        except websockets.InvalidStatus as refusal:
+            status, body = refusal.response.status_code, bytes(refusal.response.body)
+            await send({"type": "websocket.http.response.start", "status": status, "headers": []})
+            await send({"type": "websocket.http.response.body", "body": body})
+            return
+        except (OSError, websockets.WebSocketException) as error:
+            raise Unreachable(f"the node at {peer.url} does not answer ({error!r})") from None
+        async with upstream:
+            await send({"type": "websocket.accept", "subprotocol": upstream.subprotocol})
+            with contextlib.suppress(OSError, websockets.ConnectionClosed):
+                await _first_of(
+                    [_inward(receive, upstream), _outward(upstream, send), self._await_death(peer)]
+                )
+
+
+def _sendable(code: int | None) -> int:
+    """1005 and 1006 report a missing close code, and may not be sent as one."""
+    return 1000 if code in (None, 1005) else 1011 if code == 1006 else int(code or 1000)
+
+
+async def _inward(receive: Receive, upstream: ClientConnection) -> None:
+    while (message := await receive())["type"] != "websocket.disconnect":
+        if message["type"] == "websocket.receive":
+            await upstream.send(message["bytes"] if message.get("text") is None else message["text"])
+    await upstream.close(_sendable(message.get("code")), message.get("reason") or "")
+
+
+async def _outward(upstream: ClientConnection, send: Send) -> None:
+    with contextlib.suppress(websockets.ConnectionClosed):
+        async for data in upstream:
+            await send({"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data})
+    code, reason = _sendable(upstream.close_code), upstream.close_reason or ""
+    await send({"type": "websocket.close", "code": code, "reason": reason})
+
+
+async def _first_of(work: Iterable[Awaitable[None]]) -> None:
+    """Run all until one ends, and raise its error if it has one."""
+    tasks = [asyncio.ensure_future(part) for part in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

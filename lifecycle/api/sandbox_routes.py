@@ -1,0 +1,177 @@
+"""E2B's routes for sandboxes."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl, unquote
+
+from fastapi import APIRouter, Header, Query, Response
+
+from lifecycle import envd
+from lifecycle.api import bodies, views
+from lifecycle.api.views import Json
+from lifecycle.control import operations, supervisor
+from lifecycle.control.catalog import Catalog, full_name
+from lifecycle.control.node import Node
+from lifecycle.control.records import Checkpoint, Ingress, Options, Origin, Sandbox
+from lifecycle.control.running import Running
+from lifecycle.control.states import State
+from lifecycle.errors import BadRequest, Missing, NotSupported
+
+MAX_PAGE = 100
+VISIBLE = (State.RUNNING, State.PAUSED)
+
+
+async def _options(node: Node, body: bodies.Create) -> Options:
+    for name, given in (("iam", body.iam), ("mcp", body.mcp), ("volumeMounts", body.volume_mounts)):
+        if given:
+            raise NotSupported(f"{name} is not supported")
+    if not body.secure:
+        raise NotSupported("secure=false is not supported: every sandbox needs its token")
+    network = body.network or bodies.NetworkBody()
+    if network.expose_localhost_ports is False:
+        raise NotSupported("exposeLocalhostPorts=false is not supported; use allowPublicTraffic=false")
+    if envd.ENVD_PORT in (network.https_ports or []):
+        raise BadRequest(f"httpsPorts cannot hold {envd.ENVD_PORT}, the agent's port")
+    auto_resume = body.auto_resume is not None and body.auto_resume.enabled
+    if auto_resume and not body.auto_pause_memory:
+        raise BadRequest(
+            "autoResume needs autoPauseMemory: a sandbox without its memory never wakes by itself"
+        )
+    return Options(
+        metadata=body.metadata or {},
+        auto_pause=body.auto_pause,
+        auto_pause_memory=body.auto_pause_memory,
+        auto_resume=auto_resume,
+        paused_retention_s=body.paused_retention_seconds,
+        ingress=Ingress(
+            public=network.allow_public_traffic is not False,
+            mask_host=network.mask_request_host,
+            https_ports=network.https_ports or [],
+        ),
+        egress=await node.egress.seal(network.model_extra or None, body.allow_internet_access),
+    )
+
+
+def sandbox_routes(node: Node, catalog: Catalog) -> APIRouter:
+    router = APIRouter(tags=["sandboxes"])
+
+    @router.post("/sandboxes", status_code=201, include_in_schema=False)
+    @router.post("/v2/sandboxes", status_code=201)
+    async def create(
+        body: bodies.Create, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
+    ) -> Json:
+        """Start a sandbox from a template or a snapshot."""
+
+        async def source(unusable: str | None) -> tuple[Checkpoint, Origin]:
+            point, origin = await catalog.source(body.template_id, unusable)
+            operations.check_shape(origin, body.cpu_count, body.memory_mb)
+            return point, origin.model_copy(update={"env": origin.env | (body.env_vars or {})})
+
+        options = await _options(node, body)
+        once = operations.Idempotency(idempotency_key, repr(body).encode()) if idempotency_key else None
+        return views.access(node, await operations.create(node, source, options, body.timeout, once))
+
+    @router.get("/v2/sandboxes")
+    async def list_sandboxes(
+        response: Response,
+        state: Annotated[list[str] | None, Query()] = None,
+        metadata: str = "",
+        template: str | None = None,
+        started_after: Annotated[datetime | None, Query(alias="startedAfter")] = None,
+        order: Literal["asc", "desc"] = "desc",
+        limit: Annotated[int, Query(ge=1)] = MAX_PAGE,
+        next_token: Annotated[str | None, Query(alias="nextToken")] = None,
+    ) -> list[Json]:
+        """The sandboxes of every node, at most 100 a page."""
+        states = {part for given in state or VISIBLE for part in given.split(",")}
+        if not states <= set(VISIBLE):
+            raise BadRequest("state is running, paused, or both with a comma between")
+        wanted = {unquote(key): unquote(value) for key, value in parse_qsl(metadata, keep_blank_values=True)}
+        since = started_after.replace(tzinfo=started_after.tzinfo or UTC).timestamp() if started_after else 0
+
+        def matches(record: Sandbox) -> bool:
+            return (
+                record.state in states
+                and not record.gone
+                and wanted.items() <= views.metadata(record).items()
+                and (template is None or record.origin.template in (template, full_name(template)))
+                and round(record.started_at, 6) >= since
+            )
+
+        records = [record for record, _ in (await node.sandboxes.all()).values() if matches(record)]
+        shown = views.page(
+            records,
+            lambda r: (r.started_at, r.id),
+            response,
+            min(limit, MAX_PAGE),
+            next_token,
+            order == "desc",
+        )
+        return [views.listed(node, record) for record in shown]
+
+    @router.get("/sandboxes/{sandbox_id}")
+    async def get(sandbox_id: str) -> Json:
+        record = await node.record(sandbox_id)
+        if record.state not in VISIBLE:
+            raise Missing(f"Sandbox {sandbox_id} was not found")
+        return views.detail(node, record)
+
+    @router.delete("/sandboxes/{sandbox_id}", status_code=204)
+    async def kill(sandbox_id: str) -> None:
+        """End a sandbox and release its checkpoints. Its forks and snapshots stay."""
+        async with node.hold(sandbox_id) as held:
+            await operations.kill(node, held)
+
+    @router.post("/sandboxes/{sandbox_id}/connect", include_in_schema=False)
+    @router.post("/v2/sandboxes/{sandbox_id}/connect")
+    async def connect(sandbox_id: str, response: Response, body: bodies.Connect | None = None) -> Json:
+        """Resume a sandbox (201), or extend a running one's time (200)."""
+        body = body or bodies.Connect()
+        async with node.hold(sandbox_id) as held:
+            operations.check_shape(held.record.origin, body.cpu_count, body.memory_mb)
+            record, started = await operations.connect(node, held, body.timeout, body.memory)
+        response.status_code = 201 if started else 200
+        return views.access(node, record)
+
+    @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
+    async def pause(sandbox_id: str, body: bodies.Pause | None = None) -> None:
+        """Answers once memory, processes and disk are durable."""
+        body = body or bodies.Pause()
+        async with node.hold(sandbox_id) as held:
+            await operations.pause(node, held, body.memory, body.require_healthy_guest)
+
+    @router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
+    async def set_timeout(sandbox_id: str, body: bodies.SetTimeout) -> None:
+        async with node.hold(sandbox_id) as held:
+            await operations.set_timeout(node, held, body.timeout)
+
+    @router.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)
+    async def set_paused_retention(sandbox_id: str, body: bodies.SetRetention) -> None:
+        async with node.hold(sandbox_id) as held:
+            await operations.set_paused_retention(node, held, body.paused_retention_seconds)
+
+    @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
+    async def set_network(sandbox_id: str, body: dict[str, Any]) -> None:
+        """Replace the sandbox's egress options."""
+        async with node.hold(sandbox_id) as held:
+            await operations.set_egress(node, held, await node.egress.seal(body))
+
+    @router.get("/sandboxes/{sandbox_id}/metrics")
+    async def metrics(sandbox_id: str, start: int | None = None, end: int | None = None) -> list[Json]:
+        """The last hour's samples of a running sandbox, as its guest reports them."""
+        running = node.running.get(sandbox_id)
+        if running is None:
+            async with node.hold(sandbox_id) as held:
+                if not isinstance(held, Running):
+                    return []
+                running = held
+        if node.steady(running):
+            await supervisor.sample(running)
+        return [
+            sample
+            for sample in running.samples
+            if (start is None or start <= sample["timestampUnix"])
+            and (end is None or sample["timestampUnix"] <= end)
+        ]
+
+    return router

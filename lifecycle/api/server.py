@@ -1,0 +1,96 @@
+"""Runs one node: starts its parts in order, serves, and drains on SIGTERM."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import uvicorn
+from snapstore.store import Store
+
+from lifecycle.api.app import make_app
+from lifecycle.api.peers import MAX_WEBSOCKET_BYTES, Peers
+from lifecycle.control.catalog import Catalog
+from lifecycle.control.node import Node
+from lifecycle.control.settings import Settings
+from lifecycle.control.supervisor import Supervisor
+from lifecycle.control.tasks import Tasks
+from lifecycle.control.upkeep import Upkeep
+from lifecycle.egress.node import Egress
+from lifecycle.machine import Host
+
+log = logging.getLogger(__name__)
+
+THREADS = 512
+"""Each sandbox can have a call or two stuck in an outage, and the lease must still get a thread."""
+KEEP_ALIVE_S = 330
+"""Longer than the SDK keeps a connection, so that none closes under a request."""
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The node answers while it drains, so signals are not uvicorn's to handle."""
+        yield
+
+
+async def serve(
+    store: Store,
+    host: Host,
+    settings: Settings,
+    listener: socket.socket,
+    policy_file: Path | None,
+    on_ready: Callable[[], None],
+) -> bool:
+    """Returns after a signal, and says whether every sandbox was paused."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(THREADS))
+    node = Node(
+        store,
+        host,
+        settings,
+        lambda node_id: Egress(store, settings.state_dir, node=node_id, policy_file=policy_file),
+    )
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    loop.add_signal_handler(signal.SIGHUP, node.egress.reload)
+    catalog, peers, supervisor = Catalog(node), Peers(settings.key, node.leases), Supervisor(node)
+    server = _Server(
+        uvicorn.Config(
+            make_app(node, catalog, peers),
+            http="h11",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            ws_max_size=MAX_WEBSOCKET_BYTES,
+            ws_per_message_deflate=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=2,
+        )
+    )
+    await node.start()
+    supervisor.start()
+    background = Tasks()
+    background.spawn(Upkeep(node, catalog).keep_running(), "upkeep")
+    serving = asyncio.create_task(server.serve([listener]))
+    serving.add_done_callback(lambda _: stopping.set())
+    log.info("serving at %s", settings.url, extra={"node": node.leases.node, "vmm": host.driver.name})
+    on_ready()
+
+    await stopping.wait()
+    log.info("draining: pausing %d sandboxes", len(node.running))
+    await background.cancel()
+    drained = await supervisor.drain()
+    await supervisor.close()
+    server.should_exit = True
+    await asyncio.gather(serving, node.close())
+    await peers.close()
+    log.info("stopped")
+    return drained

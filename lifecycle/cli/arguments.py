@@ -1,0 +1,99 @@
+"""Options and argument types that several commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from lifecycle.client import DEFAULT_URL
+from snapstore.errors import InvalidInput
+from snapstore.units import parse_age, parse_size
+
+if TYPE_CHECKING:
+    Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Commands = argparse.Action
+
+Run = Callable[[argparse.Namespace], int | None]
+
+
+def add_command(commands: Commands, name: str, run: Run, summary: str) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_client_command(commands: Commands, name: str, run: Run, summary: str) -> argparse.ArgumentParser:
+    parser = add_command(commands, name, run, summary)
+    add_service_options(parser)
+    return parser
+
+
+def add_service_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the service")
+    group.add_argument("--url", help=f"any node (default: $SNAPBOX_URL, or {DEFAULT_URL})")
+    group.add_argument("--key", help="the API key (default: $SNAPBOX_API_KEY)")
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_vmm_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--vmm", choices=["auto", "firecracker", "qemu"], default="auto", help="default: auto"
+    )
+    parser.add_argument("--firecracker", type=path, metavar="PATH", help="with its jailer beside it")
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("a path cannot be empty")
+    return Path(text).expanduser().absolute()
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) >= 1):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def duration(text: str) -> float:
+    """Seconds, or a time such as 10m."""
+    try:
+        seconds = float(text)
+    except ValueError:
+        try:
+            seconds = parse_age(text)
+        except InvalidInput as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+    if not 0 <= seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a length of time")
+    return seconds
+
+
+def whole_seconds(text: str) -> int:
+    return math.ceil(duration(text))
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except InvalidInput as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def mebibytes(text: str) -> int:
+    """A bare number is in MiB, as in E2B's API."""
+    mib = int(text) if text.isascii() and text.isdigit() else size(text) >> 20
+    if mib < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is less than 1 MiB")
+    return mib
+
+
+def pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value

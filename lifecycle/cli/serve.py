@@ -1,0 +1,220 @@
+"""`snapbox serve`: checks its options, takes the state folder and the port, and runs a node."""
+
+import argparse
+import fcntl
+import ipaddress
+import logging
+import os
+import re
+import secrets
+import socket
+import sys
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from lifecycle.cli import arguments
+from lifecycle.control.settings import Settings
+from lifecycle.errors import ServiceError
+
+if TYPE_CHECKING:
+    from snapstore.store import Store
+
+DEFAULT_PORT = 8990
+MIN_LEASE_S = 2
+READY_LINE = "snapbox is serving at "
+
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: arguments.Commands) -> None:
+    parser = arguments.add_command(commands, "serve", run, "run a node of the sandbox service")
+    parser.epilog = "The key is SNAPBOX_API_KEY; without it, one is generated and printed once."
+    add = parser.add_argument
+    store = os.environ.get("SNAPSTORE_STORE") or None
+    add("--store", default=store, required=store is None, help="a directory, or s3://BUCKET/PREFIX")
+    add("--state-dir", type=arguments.path, required=True, metavar="DIR", help="this node's own files")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=_port, default=DEFAULT_PORT, metavar="N", help="0 for any (default: %(default)s)")
+    arguments.add_vmm_options(parser)
+    add("--domain", type=_domain, metavar="NAME", help="also route by the host name PORT-ID.NAME")
+    add("--advertise", type=_url, metavar="URL", help="where other nodes reach this one")
+    add("--policy", type=arguments.path, metavar="FILE", help="the operator's egress policy")
+    add("--log-level", choices=["debug", "info", "warning"], default="info", help="default: %(default)s")
+
+    add = parser.add_argument_group("limits").add_argument
+    add(
+        "--max-memory",
+        type=arguments.mebibytes,
+        metavar="SIZE",
+        help="of all guests (default: twice the host's)",
+    )
+    add("--cache-size", type=arguments.size, metavar="SIZE", help="of fetched frames on this node")
+    add("--spool-size", type=arguments.size, metavar="SIZE", help="of checkpoints that are not yet durable")
+    for flag, kind, default, meaning in (
+        ("--max-sandboxes", arguments.count, Settings.max_sandboxes, "running on this node"),
+        (
+            "--keep-checkpoints",
+            arguments.count,
+            Settings.keep_checkpoints,
+            "automatic ones, and as many others",
+        ),
+        ("--checkpoint-interval", arguments.duration, Settings.checkpoint_interval_s, "0 for never"),
+        (
+            "--upkeep-interval",
+            arguments.duration,
+            Settings.upkeep_interval_s,
+            "retention and gc; 0 for never",
+        ),
+        ("--lease", _lease, Settings.lease_s, "how long a silent node keeps its sandboxes"),
+        (
+            "--agent-timeout",
+            _patience,
+            Settings.agent_timeout_s,
+            "how long a resumed guest may take to answer",
+        ),
+    ):
+        metavar = "N" if kind is arguments.count else "SECONDS"
+        add(flag, type=kind, default=default, metavar=metavar, help=f"{meaning} (default: %(default)s)")
+
+
+def _port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _domain(text: str) -> str:
+    name = text.lower().rstrip(".")
+    if not re.fullmatch(r"[a-z0-9-]+(\.[a-z0-9-]+)*", name):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a domain name, such as sandboxes.example.com")
+    return name
+
+
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?/?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not http://HOST:PORT or https://HOST:PORT")
+    return text.rstrip("/")
+
+
+def _lease(text: str) -> float:
+    if (seconds := arguments.duration(text)) < MIN_LEASE_S:
+        raise argparse.ArgumentTypeError(f"a lease lasts at least {MIN_LEASE_S} s")
+    return seconds
+
+
+def _patience(text: str) -> float:
+    if not (seconds := arguments.duration(text)):
+        raise argparse.ArgumentTypeError("a guest needs some time to answer")
+    return seconds
+
+
+def _lock(state_dir: Path) -> IO[str]:
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = (state_dir / "lock").open("w")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise ServiceError(f"another `snapbox serve` is using {state_dir}; each node needs its own") from None
+    return lock
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise ServiceError(f"cannot listen on {host} port {port}: {error.strerror or error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _own_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        host = socket.gethostname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _key(state_dir: Path) -> str:
+    kept = state_dir / "api-key"
+    key = os.environ.get("SNAPBOX_API_KEY", "").strip()
+    if not key and kept.exists() and (key := kept.read_text().strip()):
+        log.info("the API key is the one generated earlier, in %s", kept)
+    if not key:
+        key = f"e2b_{secrets.token_hex(20)}"
+        with open(kept, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(key + "\n")
+        print(f"Generated an API key, which is kept in {kept} and not shown again:\n  {key}", flush=True)
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ServiceError(
+            "SNAPBOX_API_KEY may hold only visible ASCII characters, since it travels in a header"
+        )
+    return key
+
+
+def _open_store(args: argparse.Namespace) -> "Store":
+    from snapstore.store import Store
+
+    from snapstore.errors import NotAStore
+
+    location = args.store if "://" in args.store else str(arguments.path(args.store))
+    options = {
+        "cache": args.state_dir / "cache",
+        "cache_size": args.cache_size,
+        "spool": args.state_dir / "spool",
+        "spool_size": args.spool_size,
+    }
+    store = Store(location, **options)
+    try:
+        store.records.get("upkeep")
+    except NotAStore:
+        store.close()
+        if "://" in location:
+            raise
+        encrypt = bool(os.environ.get("SNAPSTORE_KEY") or os.environ.get("SNAPSTORE_KEY_FILE"))
+        store = Store.init(location, encrypt=encrypt, exist_ok=True, **options)
+    return store
+
+
+def run(args: argparse.Namespace) -> int:
+    import uvloop
+
+    from lifecycle.api import logs
+    from lifecycle.api.server import serve
+    from lifecycle.machine import Host
+    from lifecycle.vmm import VmmError, choose_driver
+
+    logs.configure(args.log_level)
+    if not args.store:
+        raise ServiceError("--store cannot be empty")
+    with _lock(args.state_dir), _listen(args.host, args.port) as listener:
+        try:
+            driver = choose_driver(args.vmm, firecracker=args.firecracker)
+            store = _open_store(args)
+            host = Host(store, args.state_dir / "machines", driver)
+        except VmmError as error:
+            raise ServiceError(str(error)) from None
+        with host:
+            for note in host.notes:
+                log.warning("%s", note)
+            settings = Settings(
+                key=_key(args.state_dir),
+                url=args.advertise or _own_url(listener),
+                state_dir=args.state_dir,
+                domain=args.domain,
+                max_sandboxes=args.max_sandboxes,
+                max_memory_mib=args.max_memory,
+                checkpoint_interval_s=args.checkpoint_interval,
+                keep_checkpoints=args.keep_checkpoints,
+                lease_s=args.lease,
+                upkeep_interval_s=args.upkeep_interval,
+                agent_timeout_s=args.agent_timeout,
+            )
+            ready = READY_LINE + _own_url(listener)
+            drained = uvloop.new_event_loop().run_until_complete(
+                serve(store, host, settings, listener, args.policy, lambda: print(ready, flush=True))
+            )
+    # A gc or a template's build may still hold a thread for minutes. Both are safe to cut off.
+    sys.stderr.flush()
+    os._exit(0 if drained else 1)

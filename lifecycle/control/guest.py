@@ -1,0 +1,87 @@
+"""One started VM, with its network and the channel to its agent."""
+
+import asyncio
+from dataclasses import dataclass
+
+from gateway import wiring
+from lifecycle import channel as agent
+from lifecycle.control.records import Checkpoint, Sandbox
+from lifecycle.egress.node import Egress, Link
+from lifecycle.errors import GuestUnresponsive, ServiceError
+from lifecycle.machine import Host, Machine
+
+BOOT_PATIENCE = 4
+"""How many times as long a boot may take to answer as a loaded VM."""
+
+GUEST_NETWORK = agent.Network(
+    address=f"{wiring.GUEST_ADDRESS}/{wiring.PREFIX_LENGTH}",
+    gateway=wiring.GATEWAY_ADDRESS,
+    dns=(wiring.GATEWAY_ADDRESS,),
+)
+
+
+@dataclass
+class Guest:
+    machine: Machine
+    channel: agent.Channel
+    link: Link
+
+    @classmethod
+    async def start(
+        cls, host: Host, egress: Egress, record: Sandbox, point: Checkpoint, memory: bool, timeout_s: float
+    ) -> "Guest":
+        """Returns once the agent has set the clock and reseeded. A failure leaves nothing behind."""
+        memory = memory and point.memory
+        link = await egress.attach(record.id, record.options.egress)
+        try:
+            machine = await asyncio.to_thread(host.start, point.id, link.namespace, memory=memory)
+        except BaseException:
+            await link.close()
+            raise
+        guest = cls(machine, agent.Channel(machine.agent.path, vsock=machine.agent.vsock), link)
+        settings = agent.Settings(env=record.origin.env, ca_pem=egress.ca_pem, network=GUEST_NETWORK)
+        try:
+            await guest._greet(settings, timeout_s if memory else timeout_s * BOOT_PATIENCE)
+        except BaseException:
+            await guest.stop()
+            raise
+        return guest
+
+    async def _greet(self, settings: agent.Settings, timeout_s: float) -> None:
+        greeting = asyncio.ensure_future(self.channel.start(settings, timeout_s=timeout_s))
+        ending = asyncio.ensure_future(self.machine.ended())
+        try:
+            await asyncio.wait([greeting, ending], return_when=asyncio.FIRST_COMPLETED)
+            if not greeting.done():
+                raise ServiceError(f"the VM ended as it started: {ending.result()}")
+            greeting.result()
+        except agent.AgentTimeout:
+            raise GuestUnresponsive(
+                f"the guest's agent did not answer within {timeout_s:g} s; the snapshot is unchanged"
+            ) from None
+        except agent.ChannelError as error:
+            raise GuestUnresponsive(f"the guest's agent failed: {error}; the snapshot is unchanged") from None
+        finally:
+            greeting.cancel()
+            ending.cancel()
+
+    async def answers(self) -> bool:
+        try:
+            await self.channel.ping(timeout_s=10)
+        except agent.ChannelError:
+            return False
+        return True
+
+    async def freeze(self) -> None:
+        await asyncio.to_thread(self.machine.freeze)
+
+    async def thaw(self) -> None:
+        await asyncio.to_thread(self.machine.thaw)
+        self.channel.after_checkpoint()
+
+    async def stop(self) -> None:
+        try:
+            await self.channel.close()
+            await asyncio.to_thread(self.machine.stop)
+        finally:
+            await self.link.close()

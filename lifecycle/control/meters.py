@@ -1,0 +1,28 @@
+"""The node's Prometheus metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+RUNNING = Gauge("snapbox_sandboxes_running", "Sandboxes that run on this node", registry=REGISTRY)
+MEMORY = Gauge("snapbox_guest_memory_bytes", "Memory promised to guests on this node", registry=REGISTRY)
+LEASE_HELD = Gauge("snapbox_lease_held", "1 while this node's lease is renewed", registry=REGISTRY)
+PEERS = Gauge("snapbox_peers", "Other nodes with a lease", registry=REGISTRY)
+REQUESTS = Histogram(
+    "snapbox_request_seconds",
+    "Control-plane requests",
+    ["method", "route", "status"],
+    buckets=_SECONDS,
+    registry=REGISTRY,
+)
+FROZEN = Histogram(
+    "snapbox_checkpoint_frozen_seconds", "How long guests stood still", buckets=_SECONDS, registry=REGISTRY
+)
+CHECKPOINTS = Counter("snapbox_checkpoints", "Checkpoints made durable", ["kind"], registry=REGISTRY)
+CHECKPOINT_BYTES = Counter("snapbox_checkpoint_bytes", "Bytes that they added", registry=REGISTRY)
+FAILOVERS = Counter("snapbox_failovers", "Sandboxes taken over from a dead owner", registry=REGISTRY)
+FORWARDED = Counter("snapbox_forwarded_requests", "Requests passed to another node", registry=REGISTRY)
+FREED_BYTES = Counter("snapbox_gc_freed_bytes", "Bytes that this node's gc gave back", registry=REGISTRY)

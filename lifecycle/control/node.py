@@ -1,0 +1,361 @@
+"""One node of the cluster: the sandboxes that run on it, and how it gains and loses them.
+
+Whatever changes a sandbox runs inside `Node.hold`, on its owner if it has one. On any other node
+that raises `Elsewhere`, and the API passes the request on.
+"""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from lifecycle.control import history, meters
+from lifecycle.control.claim import Claim, delete_branch, flush_leftovers
+from lifecycle.control.guest import Guest
+from lifecycle.control.leases import Leases
+from lifecycle.control.records import Checkpoint, Lease, Options, Origin, Sandbox, new_token
+from lifecycle.control.registry import READ_PATIENCE_S, Sandboxes, Stored, read
+from lifecycle.control.room import Room
+from lifecycle.control.running import Running
+from lifecycle.control.settings import Settings
+from lifecycle.control.states import Event, State
+from lifecycle.control.tasks import Locks, Tasks
+from lifecycle.egress.node import Egress
+from lifecycle.errors import Busy, CannotLoad, Missing
+from lifecycle.machine import Host, refusal
+from snapstore.errors import Conflict, SnapstoreError, Superseded
+from snapstore.store import Store
+
+log = logging.getLogger(__name__)
+
+Held = Running | Stored[Sandbox]
+"""A sandbox under its lock: running here, or else paused or orphaned."""
+
+OnRecorded = Callable[[str], Awaitable[object]]
+"""Called with a new sandbox's id once its record exists."""
+
+
+class Elsewhere(Exception):
+    """The request is another node's to answer. Nothing was changed."""
+
+    def __init__(self, peer: Lease) -> None:
+        super().__init__(f"node {peer.node} at {peer.url} must answer")
+        self.peer = peer
+
+
+class Raced(Exception):
+    """Another node changed the sandbox first. Nothing was changed here, so start the request again."""
+
+
+class Node:
+    def __init__(
+        self, store: Store, host: Host, settings: Settings, make_egress: Callable[[str], Egress]
+    ) -> None:
+        self.store = store
+        self.host = host
+        self.settings = settings
+        self.sandboxes = Sandboxes(store)
+        self.running: dict[str, Running] = {}
+        self.room = Room(settings)
+        self.locks = Locks()
+        self.tasks = Tasks()
+        self.orphans_likely = asyncio.Event()
+        self.leases = Leases(store, settings, host.fingerprint, self.orphans_likely.set)
+        self.egress = make_egress(self.leases.node)
+        meters.RUNNING.set_function(lambda: len(self.running))
+        meters.MEMORY.set_function(lambda: self.room.memory_mib << 20)
+        meters.LEASE_HELD.set_function(lambda: self.leases.held)
+        meters.PEERS.set_function(lambda: len(self.leases.peers))
+
+    async def start(self) -> None:
+        # Before the previous run's lease goes, so that whoever takes over finds its last checkpoints.
+        try:
+            await flush_leftovers(self.store)
+        except SnapstoreError as error:
+            log.error("cannot flush what the previous run had staged: %s", error)
+        await self.egress.start()
+        await self.leases.start()
+        self.orphans_likely.set()
+
+    async def close(self) -> None:
+        for running in list(self.running.values()):
+            await self.drop(running)
+        await self.tasks.wait(READ_PATIENCE_S)
+        await self.tasks.cancel()
+        try:
+            await self.leases.close()
+        except SnapstoreError as error:
+            log.warning("cannot give up the lease, so other nodes will wait for it to run out: %s", error)
+        await self.egress.close()
+
+    def steady(self, running: Running) -> bool:
+        """Whether its guest runs, under a lease that is known to be good."""
+        mine = self.leases.held and running.record.owner == self.leases.node
+        return mine and not running.lapsed and not running.halting
+
+    async def record(self, sandbox_id: str) -> Sandbox:
+        running = self.running.get(sandbox_id)
+        if running is not None and self.steady(running):
+            return running.record
+        return (await self.sandboxes.load(sandbox_id)).record
+
+    @contextlib.asynccontextmanager
+    async def hold(self, sandbox_id: str) -> AsyncIterator[Held]:
+        await self._await_lease(sandbox_id)
+        async with self.locks.hold(sandbox_id):
+            running = self.running.get(sandbox_id)
+            if running is not None and not self.steady(running):
+                raise Raced
+            try:
+                yield running or await self._unowned(sandbox_id)
+            except Superseded as error:
+                if (lost := self.running.get(sandbox_id)) is not None:
+                    log.warning("%s; ending its VM here", error, extra={"sandbox": sandbox_id})
+                    await self.drop(lost)
+                raise Raced from None
+
+    async def _await_lease(self, sandbox_id: str) -> None:
+        deadline = time.monotonic() + READ_PATIENCE_S
+        while (running := self.running.get(sandbox_id)) and not running.halting and not self.steady(running):
+            if time.monotonic() > deadline:
+                raise Busy(f"sandbox {sandbox_id} is frozen until the store answers its node again")
+            await asyncio.sleep(0.05)
+
+    async def _unowned(self, sandbox_id: str) -> Stored[Sandbox]:
+        stored = await self.sandboxes.load(sandbox_id)
+        owner = stored.record.owner
+        if owner not in (None, self.leases.node) and (peer := await self.leases.find(str(owner))):
+            raise Elsewhere(peer)
+        if stored.record.state is State.CREATING:
+            await self.bury(await self.swap(stored, lambda record: record.apply(Event.KILL)))
+            raise Missing(f"Sandbox {sandbox_id} was not found")
+        return stored
+
+    async def swap(self, stored: Stored[Sandbox], change: Callable[[Sandbox], None]) -> Stored[Sandbox]:
+        try:
+            return await self.sandboxes.swap(stored, change)
+        except Conflict:
+            raise Raced from None
+
+    async def edit(self, held: Held, change: Callable[[Sandbox], None]) -> Sandbox:
+        if isinstance(held, Running):
+            await held.claim.update(change)
+            return held.record
+        return (await self.swap(held, change)).record
+
+    async def place(self, point: Checkpoint, memory: bool = True) -> None:
+        """Return if this node should start `point`; otherwise name one that can."""
+        info = await read(lambda: self.store.show(point.id)) if memory and point.memory else None
+        reason = None if info is None else self.host.refusal(info)
+        if reason is None and not self.leases.draining:
+            self.leases.require()
+            return
+        peers = await self.leases.others()
+        reasons = {peer.url: None if info is None else refusal(peer.fingerprint, info) for peer in peers}
+        if able := [peer for peer in peers if reasons[peer.url] is None]:
+            raise Elsewhere(random.choice(able))
+        if reason is None:
+            raise Busy("this node is shutting down, and no other node can take the sandbox")
+        listed = "; ".join(f"{url}: {why}" for url, why in {self.settings.url: reason, **reasons}.items())
+        raise CannotLoad(
+            f"no node can load this snapshot's memory ({listed}). "
+            'A paused sandbox can still boot from its disk: connect with "memory": false (on_resume="reboot")'
+        )
+
+    async def start_guest(self, record: Sandbox, point: Checkpoint, memory: bool = True) -> Guest:
+        return await Guest.start(self.host, self.egress, record, point, memory, self.settings.agent_timeout_s)
+
+    async def launch(
+        self,
+        sandbox_id: str,
+        point: Checkpoint,
+        origin: Origin,
+        options: Options,
+        timeout_s: int,
+        forked_from: str | None = None,
+        on_recorded: OnRecorded | None = None,
+    ) -> Sandbox:
+        """Start a new sandbox on a snapshot. The caller has taken room for it."""
+        now = time.time()
+        start = Checkpoint(id=point.id, time=point.time, kind="start", memory=point.memory)
+        record = Sandbox(
+            id=sandbox_id,
+            owner=self.leases.node,
+            origin=origin,
+            options=options,
+            access_token=new_token(),
+            traffic_token=new_token(),
+            forked_from=forked_from,
+            started_at=now,
+            timeout_s=timeout_s,
+            end_at=now + timeout_s,
+            head=start.id,
+            checkpoints=[start],
+        )
+
+        async def register() -> Claim:
+            # The record comes first: upkeep deletes branches that have none.
+            claim = Claim(self.store, self.sandboxes, await self.sandboxes.put(sandbox_id, record, None))
+            if on_recorded is not None:
+                await on_recorded(sandbox_id)
+            await asyncio.to_thread(self.store.fork, start.id, record.branch)
+            await claim.take_branch(None)
+            return claim
+
+        def begin(record: Sandbox) -> None:
+            record.apply(Event.START, record.owner)
+            record.run_for(timeout_s)
+
+        async with self.locks.hold(sandbox_id):
+            # No other node can want a new sandbox, so its VM need not wait for the store.
+            guest, claim = await asyncio.gather(
+                self.start_guest(record, start), register(), return_exceptions=True
+            )
+            try:
+                if isinstance(claim, BaseException):
+                    raise claim
+                if isinstance(guest, BaseException):
+                    raise guest
+                await claim.update(begin)
+            except BaseException:
+                self.room.give_back(sandbox_id)
+                if isinstance(guest, Guest):
+                    await guest.stop()
+                self.tasks.spawn(self._clear_failed(sandbox_id), "clearing a failed start", sandbox_id)
+                raise
+            self._admit(claim, guest)
+        log.info("created from %s", forked_from or origin.template, extra={"sandbox": sandbox_id})
+        return claim.record
+
+    async def _clear_failed(self, sandbox_id: str) -> None:
+        if (stored := await self.sandboxes.get(sandbox_id)) is not None:
+            await self.bury(await self.sandboxes.swap(stored, lambda record: record.apply(Event.KILL)))
+
+    async def durable_head(self, record: Sandbox) -> tuple[Checkpoint, int]:
+        """The branch's head and epoch. An owner can die between its commit and its record."""
+        branch = await read(lambda: self.store.branch(record.branch))
+        if branch.staged:
+            await flush_leftovers(self.store, record.branch)
+            branch = await read(lambda: self.store.branch(record.branch))
+        known = {entry.id: entry for entry in record.checkpoints}
+        if record.state is State.PAUSED or branch.head is None:
+            return known[record.head], branch.epoch
+        if branch.head in known:
+            return known[branch.head], branch.epoch
+        info = await read(lambda: self.store.show(str(branch.head)))
+        memory = "mem" in info.images
+        head = Checkpoint(id=info.id, parent=info.parent, time=info.time, kind="recovered", memory=memory)
+        return head, branch.epoch
+
+    async def resume(
+        self,
+        stored: Stored[Sandbox],
+        timeout_s: int | None,
+        memory: bool = True,
+        point: Checkpoint | None = None,
+    ) -> Running:
+        """Take a paused or orphaned sandbox and start it, at `point` or else at its head."""
+        before = stored.record
+        orphan = before.state is State.RUNNING
+        head, epoch = await self.durable_head(before)
+        await self.place(point or head, memory)
+
+        def take(record: Sandbox) -> None:
+            record.apply(Event.RECOVER if orphan else Event.RESUME, self.leases.node)
+            record.interrupted = record.unresponsive_at_pause = False
+            if orphan:
+                history.add(record, head)
+                record.recovered_from = head.id
+            else:
+                record.started_at = time.time()
+            if timeout_s is not None:
+                end_at = record.end_at
+                record.run_for(timeout_s)
+                record.end_at = max(record.end_at, end_at) if orphan else record.end_at
+
+        def give_up(record: Sandbox) -> None:
+            record.apply(Event.PAUSE)
+            record.interrupted = orphan or before.interrupted
+            if not orphan:
+                record.started_at, record.end_at = before.started_at, before.end_at
+                record.paused_at = before.paused_at
+                record.unresponsive_at_pause = before.unresponsive_at_pause
+
+        self.room.take(before.id, before.origin.memory_mib)
+        claim = guest = None
+        try:
+            claim = Claim(self.store, self.sandboxes, await self.swap(stored, take))
+            await claim.take_branch(epoch)
+            guest = await self.start_guest(claim.record, point or head, memory)
+            if point is not None and point.id != head.id:
+                await asyncio.to_thread(self.store.rollback, before.branch, point.id, epoch=claim.epoch)
+                await claim.update(lambda record: setattr(record, "head", point.id))
+        except BaseException:
+            self.room.give_back(before.id)
+            if guest is not None:
+                await guest.stop()
+            if claim is not None:
+                with contextlib.suppress(SnapstoreError):
+                    await claim.update(give_up)
+            raise
+        fields = {"sandbox": before.id, "checkpoint": guest.machine.base}
+        if orphan:
+            meters.FAILOVERS.inc()
+            log.warning("its owner died; resumed from the last durable checkpoint", extra=fields)
+        else:
+            log.info("resumed", extra=fields)
+        return self._admit(claim, guest)
+
+    async def here(self, held: Held) -> Running:
+        """For what needs a running sandbox: an orphan is recovered first."""
+        if isinstance(held, Running):
+            return held
+        if held.record.state is State.PAUSED:
+            raise Missing(f"Sandbox {held.record.id} is paused; connect to it first")
+        return await self.resume(held, None)
+
+    def _admit(self, claim: Claim, guest: Guest) -> Running:
+        running = Running(self.store, self.settings, self.tasks, claim, guest)
+        self.running[claim.record.id] = running
+        self.watch(running)
+        return running
+
+    def watch(self, running: Running) -> None:
+        self.tasks.spawn(self._await_crash(running, running.guest), "watching the VM", running.record.id)
+
+    async def _await_crash(self, running: Running, guest: Guest) -> None:
+        """A guest that ends by itself is not restarted unasked: it might do so for ever."""
+        why, sandbox_id = await guest.machine.ended(), running.record.id
+
+        def fall_back(record: Sandbox) -> None:
+            record.apply(Event.PAUSE)
+            record.interrupted, record.recovered_from = True, record.head
+
+        if self.running.get(sandbox_id) is not running or running.guest is not guest:
+            return
+        async with self.locks.hold(sandbox_id):
+            if self.running.get(sandbox_id) is running and running.guest is guest:
+                log.warning("its VM ended: %s", why, extra={"sandbox": sandbox_id})
+                try:
+                    await running.settle(fall_back)
+                finally:
+                    await self.drop(running)
+
+    async def drop(self, running: Running) -> None:
+        """End its VM. The record is the caller's business."""
+        record = running.record
+        if self.running.get(record.id) is not running:
+            return
+        del self.running[record.id]
+        try:
+            await running.guest.stop()
+        finally:
+            self.room.give_back(record.id)
+
+    async def bury(self, stored: Stored[Sandbox]) -> None:
+        """Remove what a killed sandbox leaves. Upkeep finishes it if this fails."""
+        await delete_branch(self.store, stored.record.branch)
+        await self.egress.forget(stored.record.id)
+        await self.sandboxes.delete(stored.record.id, stored.version)

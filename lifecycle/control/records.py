@@ -1,0 +1,181 @@
+"""What the service keeps in the store's records, as JSON. No I/O."""
+
+import json
+import secrets
+import time
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from lifecycle.control.states import Event, State, after
+from snapstore.errors import Damaged, Unsupported
+
+FORMAT = 1
+ID_PATTERN = r"[a-z0-9]{20}"
+
+Kind = Literal["start", "automatic", "requested", "pause", "fork", "snapshot", "abandoned", "recovered"]
+
+
+def new_id() -> str:
+    return secrets.token_hex(10)
+
+
+def new_token() -> str:
+    return secrets.token_hex(32)
+
+
+class Versioned(BaseModel):
+    format: int = FORMAT
+
+    def encode(self) -> bytes:
+        return self.model_dump_json().encode()
+
+    @classmethod
+    def decode(cls, name: str, value: bytes) -> Self:
+        try:
+            fields = json.loads(value)
+            version = fields["format"]
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"record {name}", "it is not JSON with a format version") from None
+        if version != FORMAT:
+            raise Unsupported(f"record {name} has format {version!r}; this snapbox reads format {FORMAT}")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise Damaged(f"record {name}", f"{first['loc']}: {first['msg']}") from None
+
+
+class Checkpoint(BaseModel):
+    id: str
+    parent: str | None = None
+    time: float
+    kind: Kind
+    label: str | None = None
+    expires_at: float | None = None
+    memory: bool = True
+    new_bytes: int = 0
+    frozen_s: float = 0
+
+
+class Origin(BaseModel):
+    """What a sandbox takes from its template or snapshot."""
+
+    template: str
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    env: dict[str, str] = {}
+
+
+class Ingress(BaseModel):
+    public: bool = True
+    mask_host: str | None = None
+    https_ports: list[int] = []
+
+
+class Options(BaseModel):
+    """What the caller chose at create. A fork inherits it."""
+
+    metadata: dict[str, str] = {}
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: bool = False
+    paused_retention_s: int | None = None
+    ingress: Ingress = Ingress()
+    egress: dict[str, Any] = {}
+
+
+class Sandbox(Versioned):
+    id: str
+    state: State = State.CREATING
+    owner: str | None
+    origin: Origin
+    options: Options
+    access_token: str
+    traffic_token: str
+    forked_from: str | None = None
+    started_at: float
+    timeout_s: int
+    end_at: float
+    paused_at: float | None = None
+    interrupted: bool = False
+    """Paused by the service (a drain, a crashed VM) while its caller believes that it runs."""
+    unresponsive_at_pause: bool = False
+    recovered_from: str | None = None
+    """The checkpoint that it last fell back to, losing what came after."""
+    head: str
+    checkpoints: list[Checkpoint]
+    """Durable and retained, oldest first."""
+
+    @property
+    def branch(self) -> str:
+        return f"sandboxes/{self.id}"
+
+    @property
+    def expires_at(self) -> float | None:
+        """When a paused sandbox is deleted."""
+        if self.state is not State.PAUSED or self.paused_at is None:
+            return None
+        if self.interrupted and not self.options.auto_pause:
+            return self.end_at
+        retention_s = self.options.paused_retention_s
+        return None if retention_s is None else self.paused_at + retention_s
+
+    @property
+    def gone(self) -> bool:
+        expires_at = self.expires_at
+        return self.state is State.KILLED or (expires_at is not None and expires_at <= time.time())
+
+    @property
+    def wakes_on_traffic(self) -> bool:
+        if self.interrupted and self.recovered_from != self.head and time.time() < self.end_at:
+            return True
+        return self.options.auto_resume and self.checkpoint(self.head).memory
+
+    def checkpoint(self, checkpoint_id: str) -> Checkpoint:
+        return next(entry for entry in self.checkpoints if entry.id == checkpoint_id)
+
+    def apply(self, event: Event, owner: str | None = None) -> None:
+        self.state = after(self.state, event)
+        self.owner = owner
+        self.paused_at = time.time() if event is Event.PAUSE else None
+
+    def run_for(self, timeout_s: int) -> None:
+        self.timeout_s = timeout_s
+        self.end_at = time.time() + timeout_s
+
+
+class NamedSnapshot(Versioned):
+    """One of E2B's snapshots. Its branch holds the bytes."""
+
+    name: str
+    named: bool
+    branch: str
+    snapshot: str
+    memory: bool
+    sandbox: str
+    origin: Origin
+    time: float
+
+
+class CreateRequest(Versioned):
+    """Remembers which sandbox an idempotency key made."""
+
+    sandbox: str
+    digest: str
+    time: float
+
+
+class Lease(Versioned):
+    node: str
+    url: str
+    term_s: float
+    beat: int
+    draining: bool
+    fingerprint: dict[str, str]
+
+
+class UpkeepTurn(Versioned):
+    node: str
+    time: float

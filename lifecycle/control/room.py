@@ -1,0 +1,37 @@
+"""How many guests, and how much guest memory, a node has promised."""
+
+import os
+
+from lifecycle.control.settings import Settings
+from lifecycle.errors import Full
+
+OVERCOMMIT = 2
+"""Guests load their memory lazily and share clean pages, so few use all that they were promised."""
+
+
+class Room:
+    def __init__(self, settings: Settings) -> None:
+        host_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+        self._max_sandboxes = settings.max_sandboxes
+        self._max_memory_mib = settings.max_memory_mib or OVERCOMMIT * host_mib
+        self._promised_mib: dict[str, int] = {}
+
+    @property
+    def memory_mib(self) -> int:
+        return sum(self._promised_mib.values())
+
+    def check(self, memory_mib: int = 0) -> None:
+        if len(self._promised_mib) >= self._max_sandboxes:
+            raise Full(f"this node is full: it runs {self._max_sandboxes} sandboxes (--max-sandboxes)")
+        if self.memory_mib + memory_mib > self._max_memory_mib:
+            raise Full(
+                f"this node is full: guests hold {self.memory_mib} of {self._max_memory_mib} MiB "
+                f"(--max-memory), and this one needs {memory_mib}"
+            )
+
+    def take(self, sandbox_id: str, memory_mib: int) -> None:
+        self.check(memory_mib)
+        self._promised_mib[sandbox_id] = memory_mib
+
+    def give_back(self, sandbox_id: str) -> None:
+        self._promised_mib.pop(sandbox_id, None)

@@ -1,0 +1,20 @@
+"""What an operator chooses for one node. The command line shows these defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    key: str
+    url: str
+    """Where other nodes reach this one."""
+    state_dir: Path
+    domain: str | None = None
+    max_sandboxes: int = 64
+    max_memory_mib: int | None = None
+    checkpoint_interval_s: float = 60
+    keep_checkpoints: int = 10
+    lease_s: float = 20
+    upkeep_interval_s: float = 600
+    agent_timeout_s: float = 45

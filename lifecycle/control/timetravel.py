@@ -1,0 +1,141 @@
+"""Checkpoints, rollback and fork."""
+
+import asyncio
+import logging
+import os
+import time
+
+from lifecycle.control import history
+from lifecycle.control.guest import Guest
+from lifecycle.control.node import Held, Node
+from lifecycle.control.records import Checkpoint, Kind, Sandbox, new_id
+from lifecycle.control.running import Running
+from lifecycle.control.states import State
+from lifecycle.errors import Busy, CannotLoad, WrongState
+from snapstore.errors import Superseded
+
+log = logging.getLogger(__name__)
+
+FORKS_AT_ONCE = 2 * (os.cpu_count() or 1)
+
+
+def entries_of(held: Held) -> list[Checkpoint]:
+    durable = held.record.checkpoints
+    staged = held.staged if isinstance(held, Running) else []
+    return [*durable, *(entry for entry in staged if all(entry.id != other.id for other in durable))]
+
+
+async def present(node: Node, held: Held, kind: Kind) -> Checkpoint:
+    """A durable checkpoint of the sandbox as it is now."""
+    if not isinstance(held, Running):
+        return (await node.durable_head(held.record))[0]
+    await held.claim.confirm()
+    entry = await held.cut(kind)
+    await held.settle()
+    return entry
+
+
+async def checkpoint(
+    node: Node, held: Held, label: str | None, retention_s: int | None, wait: bool
+) -> tuple[Checkpoint, bool]:
+    """Also says whether it is durable yet."""
+    if label is not None or retention_s is not None:
+        history.check_room(entries_of(held), label)
+    if held.record.state is State.PAUSED:
+        return await _label_head(node, held, label, retention_s), True
+    running = await node.here(held)
+    if wait:
+        await running.claim.confirm()
+    entry = await running.cut("requested", label, retention_s)
+    if wait:
+        await running.settle()
+    return entry, wait
+
+
+async def _label_head(node: Node, held: Held, label: str | None, retention_s: int | None) -> Checkpoint:
+    head = held.record.checkpoint(held.record.head).model_copy()
+    if label is not None and head.label not in (None, label):
+        raise WrongState(f"the sandbox is paused at a checkpoint that is already labelled {head.label!r}")
+    if label is not None or retention_s is not None:
+        head.label = label or head.label
+        head.expires_at = None if retention_s is None else time.time() + retention_s
+        await node.edit(held, lambda record: history.add(record, head))
+    return head
+
+
+async def delete_checkpoint(node: Node, held: Held, name: str) -> None:
+    entry = history.find(held.record.id, entries_of(held), name)
+    if isinstance(held, Running):
+        await held.settle(lambda record: history.remove(record, entry.id))
+    else:
+        await node.edit(held, lambda record: history.remove(record, entry.id))
+
+
+async def rollback(node: Node, held: Held, name: str) -> tuple[Checkpoint, Checkpoint]:
+    """Returns the checkpoint that the sandbox now runs from, and the one that undoes this."""
+    target = history.find(held.record.id, entries_of(held), name)
+    if not isinstance(held, Running):
+        abandoned, _ = await node.durable_head(held.record)
+        await node.resume(held, held.record.timeout_s, point=target)
+        return target, abandoned
+    if target.memory and (reason := node.host.refusal(await asyncio.to_thread(node.store.show, target.id))):
+        raise CannotLoad(
+            f"this node cannot load that checkpoint ({reason}); pause the sandbox, then roll back"
+        )
+
+    async def keep_present() -> tuple[Checkpoint, list[Checkpoint]]:
+        await held.claim.confirm()
+        entry = await held.cut("abandoned", halt=True)
+        return entry, await held.flush()
+
+    # The old VM stays until the new one has answered and the branch has moved, so that any failure
+    # can simply thaw it.
+    guest, kept = await asyncio.gather(
+        node.start_guest(held.record, target), keep_present(), return_exceptions=True
+    )
+    try:
+        if isinstance(kept, BaseException):
+            raise kept
+        if isinstance(guest, BaseException):
+            raise guest
+        await held.move_head(target.id)
+        await held.enter(kept[1], lambda record: setattr(record, "head", target.id))
+    except BaseException as error:
+        if isinstance(guest, Guest):
+            await guest.stop()
+        if held.halting and not isinstance(error, Superseded):
+            await held.carry_on()
+        raise
+    old, held.guest = held.guest, guest
+    held.halting = False
+    node.watch(held)
+    node.tasks.spawn(old.stop(), "ending the abandoned VM", held.record.id)
+    log.info("rolled back", extra={"sandbox": held.record.id, "checkpoint": target.id})
+    return target, kept[0]
+
+
+async def fork(
+    node: Node, held: Held, count: int, timeout_s: int, name: str | None
+) -> list[Sandbox | BaseException]:
+    """Raises only while no child exists. After that each child succeeds or fails by itself."""
+    parent = held.record
+    node.room.check(parent.origin.memory_mib)
+    if name is None:
+        point = await present(node, held, "fork")
+    else:
+        point = history.find(parent.id, entries_of(held), name)
+        if isinstance(held, Running) and held.staged:
+            await held.settle()
+    if not isinstance(held, Running):
+        await node.place(point)
+    elif node.leases.draining:
+        raise Busy("this node is shutting down")
+    starting = asyncio.Semaphore(FORKS_AT_ONCE)
+
+    async def child() -> Sandbox:
+        child_id = new_id()
+        async with starting:
+            node.room.take(child_id, parent.origin.memory_mib)
+            return await node.launch(child_id, point, parent.origin, parent.options, timeout_s, parent.id)
+
+    return await asyncio.gather(*(child() for _ in range(count)), return_exceptions=True)
