@@ -7,14 +7,14 @@ import struct
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from lifecycle.channel import ChannelError, GuestError, Stream
 from lifecycle.channel.channel import ANSWER_TIMEOUT_S, deadline
 from lifecycle.envd.exchange import JSON, Exchange, invalid
+from lifecycle.envd.messages import Empty
 
 STREAMING = "application/connect+json"
-MAX_MESSAGE_BYTES = 16 << 20
 
 _ENVELOPE = struct.Struct(">BI")
 _END_OF_STREAM = 2
@@ -35,7 +35,7 @@ STATUSES = {
     "no_space": 507,
 }
 
-Request = TypeVar("Request", bound=BaseModel)
+Request = TypeVar("Request", bound=Empty)
 
 
 def code_of(error: ChannelError) -> str:
@@ -77,7 +77,7 @@ class Call:
         body = bytearray()
         async for data in self.exchange.body():
             body += data
-            _check_size(len(body))
+            _check_size(model, len(body))
         return _validate(model, body or b"{}")
 
     async def requests(self, model: type[Request]) -> AsyncIterator[Request]:
@@ -88,7 +88,7 @@ class Call:
                 flags, length = _ENVELOPE.unpack_from(buffer)
                 if flags:
                     raise GuestError("unimplemented", "compressed messages are not supported")
-                _check_size(length)
+                _check_size(model, length)
                 end = _ENVELOPE.size + length
                 if len(buffer) < end:
                     break
@@ -169,9 +169,9 @@ def basic_user(exchange: Exchange) -> str | None:
         raise invalid("the Authorization header is not base64 of a user's name") from None
 
 
-def _check_size(length: int) -> None:
-    if length > MAX_MESSAGE_BYTES:
-        raise invalid(f"a message may take {MAX_MESSAGE_BYTES >> 20} MiB")
+def _check_size(model: type[Empty], length: int) -> None:
+    if length > model.max_bytes:
+        raise invalid(f"this message may take {model.max_bytes >> 20} MiB")
 
 
 def _validate(model: type[Request], payload: bytes | bytearray) -> Request:

@@ -1,10 +1,12 @@
 """envd's requests. A field that is not listed here is refused, never ignored."""
 
 import base64
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
+
+MAX_INPUT_BYTES = 16 << 20
 
 
 def _no_nul(text: str) -> str:
@@ -33,6 +35,7 @@ Bytes = Annotated[bytes, BeforeValidator(_decode)]
 
 class Empty(BaseModel):
     model_config = ConfigDict(extra="forbid", alias_generator=to_camel, populate_by_name=True)
+    max_bytes: ClassVar[int] = 1 << 20
 
 
 class _OneOf(Empty):
@@ -89,6 +92,7 @@ class Input(_OneOf):
 
 
 class SendInput(Selected):
+    max_bytes = MAX_INPUT_BYTES
     input: Input
 
 
@@ -97,6 +101,7 @@ class InputData(Empty):
 
 
 class StreamInput(_OneOf):
+    max_bytes = MAX_INPUT_BYTES
     start: Selected | None = None
     data: InputData | None = None
     keepalive: Empty | None = None

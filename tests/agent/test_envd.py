@@ -50,7 +50,7 @@ def alive(pid):
     [
         (b"", "no message"),
         (b"\0\0\0\0\x09{", "ends inside"),
-        (b"\0\xff\xff\xff\xff", "16 MiB"),
+        (b"\0\xff\xff\xff\xff", "may take 1 MiB"),
         (b"\x01\0\0\0\0", "compressed"),
         (b"\0\0\0\0\x01{", "Invalid JSON"),
         (struct.pack(">BI", 0, 50000) + b"[" * 50000, "recursion"),
@@ -62,7 +62,7 @@ def alive(pid):
         (envelope({"process": {"cmd": "true", "cwd": "/no/such/place"}}), "cannot work in /no/such/place"),
         (envelope({"process": {"cmd": "/no/such/program"}}), "cannot run /no/such/program"),
         (envelope({"process": {"cmd": "true", "args": ["x" * 200_000]}}), "too long"),
-        (envelope({"process": {"cmd": "true", "args": ["x" * 2_000_000]}}), "may take 1048576 bytes"),
+        (envelope({"process": {"cmd": "true", "args": ["x" * 1_048_500]}}), "may take 1048576 bytes"),
         (envelope({"process": {"cmd": "true"}, "pty": {"size": {"cols": 70000}}}), "pty.size.cols"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
