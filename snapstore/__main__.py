@@ -1,0 +1,5 @@
+import sys
+
+from snapstore.cli import main
+
+sys.exit(main())

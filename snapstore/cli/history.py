@@ -1,0 +1,147 @@
+"""The commands that only look."""
+
+from __future__ import annotations
+
+import time
+from argparse import ArgumentParser, Namespace
+
+from snapstore.cli.arguments import count
+from snapstore.cli.context import Context, columns, plain, printable, short
+from snapstore.units import format_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from snapstore.results import ImageDiff, LogEntry
+
+MAX_LABEL_WIDTH = 40
+
+
+def configure_list(parser: ArgumentParser) -> None:
+    parser.epilog = "examples:\n  snapstore list\n  snapstore list templates/ --json"
+    parser.add_argument("prefix", metavar="PREFIX", nargs="?", default="", help="only names that start so")
+
+
+def run_list(args: Namespace, context: Context) -> None:
+    branches = context.store.list(args.prefix)
+    rows = [
+        (
+            branch.name,
+            short(branch.head or "-"),
+            _when(branch.time),
+            _remarks({"staged": branch.staged, f"owned by {branch.owner}": bool(branch.owner)}),
+        )
+        for branch in branches
+    ]
+    context.report(branches, columns(rows))
+
+
+def configure_log(parser: ArgumentParser) -> None:
+    parser.description = """\
+Show the history of one branch, or of all, newest first. A snapshot may be marked:
+  staged     on this node only, until it is flushed
+  abandoned  left behind by a rollback
+  released   no longer held by the branch; gc takes it unless a pin or another branch holds it"""
+    parser.epilog = "examples:\n  snapstore log vm --limit 5\n  snapstore log --graph"
+    parser.add_argument("branch", metavar="BRANCH", nargs="?")
+    parser.add_argument("--graph", action="store_true", help="draw how the snapshots descend")
+    parser.add_argument("-n", "--limit", metavar="N", type=count, help="show only the newest N")
+
+
+def run_log(args: Namespace, context: Context) -> None:
+    from snapstore.cli import graph
+
+    store = context.store
+    branches = store.list() if args.branch is None else [store.branch(args.branch)]
+    heads: dict[str | None, list[str]] = {}
+    for branch in branches:
+        heads.setdefault(branch.head, []).append(branch.name)
+    logs = [store.log(branch.name, limit=args.limit) for branch in branches]
+    entries = graph.merge(logs)[: args.limit]
+    lines = [_log_line(entry, heads.get(entry.id, [])) for entry in entries]
+    context.report(
+        [{**plain(entry), "branches": heads.get(entry.id, [])} for entry in entries],
+        "\n".join(graph.draw(entries, lines) if args.graph else lines),
+    )
+
+
+def configure_show(parser: ArgumentParser) -> None:
+    parser.epilog = "examples:\n  snapstore show vm\n  snapstore show 3f2a9c --json"
+    parser.add_argument("rev", metavar="REV")
+
+
+def run_show(args: Namespace, context: Context) -> None:
+    info = context.store.show(args.rev)
+    rows = [
+        ("snapshot", info.id + (" (staged: on this node only, until it is flushed)" if info.staged else "")),
+        ("parent", info.parent or "none"),
+        ("time", _when(info.time)),
+        *(("label", f"{key}={value}") for key, value in info.labels.items()),
+        *(
+            ("image", f"{name}: {format_size(image.size)}, {format_size(image.data_bytes)} not zero")
+            for name, image in info.images.items()
+        ),
+    ]
+    context.report(info, columns(rows))
+
+
+def configure_diff(parser: ArgumentParser) -> None:
+    parser.description = "Show how much of each image differs between two snapshots. --json adds the ranges."
+    parser.epilog = "examples:\n  snapstore diff vm~1 vm\n  snapstore diff try-a try-b --json"
+    parser.add_argument("old", metavar="REV")
+    parser.add_argument("new", metavar="REV")
+
+
+def run_diff(args: Namespace, context: Context) -> None:
+    images = context.store.diff(args.old, args.new)
+    context.report(images, columns([(name, _change(image)) for name, image in images.items()]))
+
+
+def configure_stats(parser: ArgumentParser) -> None:
+    parser.epilog = "examples:\n  snapstore stats"
+
+
+def run_stats(args: Namespace, context: Context) -> None:
+    stats = context.store.stats()
+    saving = f" ({stats.stored_bytes / stats.data_bytes:.1%} of that)" if stats.data_bytes else ""
+    rows = [
+        ("branches", f"{stats.branches:,}"),
+        ("snapshots", f"{stats.snapshots:,}"),
+        ("packs", f"{stats.packs:,}"),
+        ("images", format_size(stats.image_bytes)),
+        ("not zero", format_size(stats.data_bytes)),
+        ("stored", format_size(stats.stored_bytes) + saving),
+        ("encrypted", "yes" if stats.encrypted else "no"),
+    ]
+    context.report(stats, columns(rows))
+
+
+def _log_line(entry: LogEntry, heads: list[str]) -> str:
+    labels = (f"{key}={value}" for key, value in entry.labels.items())
+    parts = [
+        short(entry.id),
+        _when(entry.time),
+        f"[{', '.join(heads)}]" if heads else "",
+        _remarks({"staged": entry.staged, "abandoned": entry.abandoned, "released": not entry.retained}),
+        " ".join(text if len(text) <= MAX_LABEL_WIDTH else f"{text[:MAX_LABEL_WIDTH]}..." for text in labels),
+    ]
+    return printable("  ".join(filter(None, parts)))
+
+
+def _change(image: ImageDiff) -> str:
+    if image.old_size is None:
+        return f"added, {format_size(image.new_size or 0)}"
+    if image.new_size is None:
+        return f"dropped, {format_size(image.old_size)}"
+    changed = f"{format_size(image.changed_bytes)} changed"
+    if image.old_size != image.new_size:
+        return f"{changed}, resized from {format_size(image.old_size)} to {format_size(image.new_size)}"
+    return f"{changed} of {format_size(image.new_size)}" if image.changed_bytes else "the same"
+
+
+def _remarks(holds: dict[str, bool]) -> str:
+    remarks = ", ".join(remark for remark, true in holds.items() if true)
+    return remarks and f"({remarks})"
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

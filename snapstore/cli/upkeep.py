@@ -1,0 +1,164 @@
+"""The commands that create a store, bound its size and keep it whole."""
+
+from argparse import ArgumentParser, Namespace
+
+from snapstore.cli.arguments import UsageError, age, count
+from snapstore.cli.context import Context, counted, plain, printable, short
+from snapstore.errors import SnapstoreError
+from snapstore.units import format_size
+
+
+def configure_init(parser: ArgumentParser) -> None:
+    parser.description = """\
+Create a store. A bucket needs this, and is first probed for conditional PUT. A directory
+needs it only for encryption, whose key or passphrase comes from --key-file,
+$SNAPSTORE_KEY_FILE or $SNAPSTORE_KEY."""
+    parser.epilog = """\
+examples:
+  snapstore --store s3://my-bucket/vms init
+  snapstore --store ~/snapshots init --encrypt --key-file ~/.snapstore-key"""
+    parser.add_argument("--encrypt", action="store_true", help="encrypt pages, maps and records")
+
+
+def run_init(args: Namespace, context: Context) -> None:
+    from snapstore.store import Store
+
+    with Store.init(context.location, encrypt=args.encrypt, **context.options) as store:
+        context.report(
+            {"location": store.location, "encrypted": args.encrypt},
+            f"Created {'an encrypted' if args.encrypt else 'a'} store at {printable(store.location)}",
+        )
+
+
+def configure_pin(parser: ArgumentParser) -> None:
+    parser.description = (
+        "Keep a snapshot from collection until it is unpinned, whatever becomes of its branch."
+    )
+    parser.epilog = "examples:\n  snapstore pin vm~3"
+    parser.add_argument("rev", metavar="REV")
+
+
+def run_pin(args: Namespace, context: Context) -> None:
+    pinned = context.store.pin(args.rev)
+    context.report({"id": pinned}, f"Pinned {short(pinned)}")
+
+
+def configure_unpin(parser: ArgumentParser) -> None:
+    parser.epilog = "examples:\n  snapstore unpin 3f2a9c"
+    parser.add_argument("rev", metavar="REV")
+    parser.add_argument(
+        "--force", action="store_true", help="also release the pins under a lost node's staged snapshots"
+    )
+
+
+def run_unpin(args: Namespace, context: Context) -> None:
+    unpinned = context.store.unpin(args.rev, force=args.force)
+    context.report({"id": unpinned}, f"Unpinned {short(unpinned)}")
+
+
+def configure_delete(parser: ArgumentParser) -> None:
+    parser.description = """\
+Delete a branch, whose forks keep their history. Or delete one snapshot from every branch
+that holds it, unless it is a head or pinned. Only gc frees the bytes."""
+    parser.epilog = "examples:\n  snapstore delete try-a\n  snapstore delete vm~2"
+    parser.add_argument("target", metavar="BRANCH|REV")
+
+
+def run_delete(args: Namespace, context: Context) -> None:
+    context.store.delete(args.target)
+    context.report({"deleted": args.target}, f"Deleted {args.target}; gc frees what nothing else holds")
+
+
+def configure_forget(parser: ArgumentParser) -> None:
+    parser.description = """\
+Release a branch's hold on its older snapshots. One stays if either rule keeps it, and the
+head always does. Forks and pins keep their own holds. Only gc frees the bytes."""
+    parser.epilog = "examples:\n  snapstore forget vm --keep-last 10\n  snapstore forget vm --keep-within 2d"
+    parser.add_argument("branch", metavar="BRANCH")
+    parser.add_argument("--keep-last", metavar="N", type=count, help="keep the newest N")
+    parser.add_argument("--keep-within", metavar="AGE", type=age, help="keep those younger than 90m, 2d, ...")
+
+
+def run_forget(args: Namespace, context: Context) -> None:
+    if args.keep_last is None and args.keep_within is None:
+        raise UsageError("say what to keep, with --keep-last N or --keep-within AGE")
+    released = context.store.forget(args.branch, keep_last=args.keep_last, keep_within=args.keep_within)
+    context.report(
+        {"branch": args.branch, "released": released},
+        f"Released {counted(len(released), 'snapshot')} of {args.branch}"
+        + ("; gc frees what nothing else holds" if released else ""),
+    )
+
+
+def configure_gc(parser: ArgumentParser) -> None:
+    parser.description = """\
+Free the bytes that no branch or pin holds, and clear what crashed writers left. It is safe
+beside writers and readers on any node, and can be run again if it is interrupted."""
+    parser.epilog = "examples:\n  snapstore gc --dry-run\n  snapstore gc"
+    parser.add_argument("--dry-run", action="store_true", help="say what would go, and change nothing")
+    parser.add_argument(
+        "--patience",
+        metavar="AGE",
+        type=age,
+        default="60s",
+        help="abort a writer that shows no sign of life for this long (default: 60s)",
+    )
+
+
+def run_gc(args: Namespace, context: Context) -> None:
+    with context.progress("Collecting"):
+        done = context.store.gc(dry_run=args.dry_run, patience_s=args.patience)
+    context.report(
+        done,
+        f"{'Would free' if done.dry_run else 'Freed'} {format_size(done.freed_bytes)}: "
+        f"{counted(done.snapshots, 'snapshot')}, {counted(done.packs_deleted, 'whole pack')}, "
+        f"parts of {counted(done.packs_thinned, 'pack')} and {counted(done.leftovers, 'leftover')}",
+    )
+
+
+def configure_verify(parser: ArgumentParser) -> None:
+    parser.description = """\
+Read the store itself, not the cache, and name each damaged object and snapshot.
+The exit status is 1 if there is any."""
+    parser.epilog = "examples:\n  snapstore verify\n  snapstore verify vm"
+    parser.add_argument("rev", metavar="REV", nargs="?", help="only what this snapshot needs")
+
+
+def run_verify(args: Namespace, context: Context) -> None:
+    with context.progress("Verifying") as progress:
+        found = context.store.verify(args.rev, progress=progress)
+    lines = _damage("damaged", found.damaged_objects, found.damaged_snapshots)
+    read = f"Verified {counted(found.snapshots, 'snapshot')}, {format_size(found.read_bytes)} read"
+    context.report({**plain(found), "ok": found.ok}, "\n".join(lines) or f"{read}: no damage")
+    if not found.ok:
+        raise SnapstoreError(
+            f"found {counted(len(found.damaged_objects), 'damaged object')}; try 'snapstore repair'"
+        )
+
+
+def configure_repair(parser: ArgumentParser) -> None:
+    parser.description = """\
+Mend damaged objects from this node's cache, or from other copies of their pages, and say what
+stays lost. The exit status is 1 if a snapshot does."""
+    parser.epilog = "examples:\n  snapstore verify || snapstore repair"
+
+
+def run_repair(args: Namespace, context: Context) -> None:
+    with context.progress("Repairing"):
+        done = context.store.repair()
+    lines = [f"mended {printable(name)}" for name in done.mended_objects]
+    lines += _damage("lost", done.lost_objects, done.lost_snapshots)
+    context.report(done, "\n".join(lines) or "Nothing needs repair")
+    if done.lost_snapshots:
+        raise SnapstoreError(
+            f"could not mend {counted(len(done.lost_snapshots), 'snapshot')}; "
+            "save the same images again, or use another node's cache, and repair once more"
+        )
+
+
+def _damage(state: str, objects: dict[str, str], snapshots: dict[str, list[str]]) -> list[str]:
+    lines = [f"{state} object {name}: {cause}" for name, cause in objects.items()]
+    lines += [
+        f"{state} snapshot {snapshot}: needs {', '.join(names)}" for snapshot, names in snapshots.items()
+    ]
+    return [printable(line) for line in lines]
