@@ -9,8 +9,9 @@ from gateway.addresses import placeholder
 from gateway.errors import Refused, Unreachable
 from gateway.names import Address
 from gateway.options import Options
-from gateway.policy import Decision, Request, all_rules, decide, named
+from gateway.policy import ALL_PUBLIC, Decision, Request, all_rules, decide, named
 from gateway.rules import Action
+from gateway.socks import Socks
 from gateway.stream import Stream
 from gateway.surroundings import Question, Surroundings
 
@@ -44,6 +45,14 @@ class Gate:
 
     def goes_by_name(self, host: str) -> bool:
         return bool(self.options.headers_for(host)) or named(self.around.policy, self.options.rules, host)
+
+    def change(self, options: Options) -> None:
+        rerouted = options.proxy != self.options.proxy
+        self.options = options
+        self.review()
+        if rerouted:
+            for task in self.connections:
+                task.cancel()
 
     def review(self) -> None:
         """After a change of policy: ends the connections that it no longer allows."""
@@ -151,12 +160,34 @@ class Gate:
     async def dial(self, admission: Admission, verify_as: str | None = None) -> tuple[Address, Stream]:
         first, port = admission.request.address, admission.request.port
         assert first is not None and port is not None
+        upstream, proxy = self.around.upstream, self.options.proxy
+        if proxy:
+            return first, await upstream.dial_through(
+                proxy, await self._locate(proxy), first, port, verify_as
+            )
         for address in (first, *admission.others[:2]):
             try:
-                return address, await self.around.upstream.dial(address, port, verify_as)
+                return address, await upstream.dial(address, port, verify_as)
             except Unreachable as error:
                 failure = error
         raise failure
+
+    async def _locate(self, proxy: Socks) -> Address:
+        """The sandbox's own rules do not bind its proxy, but the operator's do."""
+
+        def check(request: Request) -> None:
+            decision = decide(self.around.policy, ALL_PUBLIC, request, self.around.own_addresses)
+            if decision.action is not Action.ALLOW:
+                raise Refused(403, decision.rule, f"the egress proxy may not be used: {decision.reason}")
+
+        if not isinstance(proxy.host, str):
+            check(Request(address=proxy.host, port=proxy.port))
+            return proxy.host
+        check(Request(proxy.host, port=proxy.port))
+        async with self.lookups:
+            address = (await self.around.upstream.resolve(proxy.host))[0]
+        check(Request(proxy.host, address, proxy.port))
+        return address
 
     def record_allowed(self, request: Request, decision: Decision, **more: object) -> None:
         """Call it before anything leaves: what cannot be logged is refused."""

@@ -78,8 +78,8 @@ class Namespace:
             _set("ipv4/ip_forward", 0)
             run_tool("ip", "-batch", "-", text=_LINKS)
             run_tool("nft", "-f", "-", text=_RULES)
-            # Otherwise each stray ACK would be tracked for days.
-            _set("netfilter/nf_conntrack_tcp_loose", 0)
+            # A connection from before a resume is then redirected too, and so meets a reset, not silence.
+            _set("netfilter/nf_conntrack_tcp_loose", 1)
             self.listener = self._bind(socket.SOCK_STREAM, _PROXY_PORT)
             self.listener.listen(512)
             self.datagrams = self._bind(socket.SOCK_DGRAM, DNS_PORT)
@@ -119,7 +119,7 @@ def run_tool(name: str, *arguments: str, text: str = "") -> str:
 
 
 def _set(setting: str, value: int) -> None:
-    """Hardening only: a kernel may lack the setting, and a container may not write it."""
+    """Not essential: a kernel may lack the setting, and a container may not write it."""
     path = Path("/proc/sys/net", setting)
     if os.access(path, os.W_OK):
         path.write_text(str(value))

@@ -19,6 +19,7 @@ from gateway.rules import (
     parse_entries,
     parse_rules,
 )
+from gateway.socks import Socks, parse_socks
 
 MAX_HEADERS = 32
 KEYS = ("allowOut", "denyOut", "rules", "egressRules", "allow_internet_access", "dnsServers", "egressProxy")
@@ -28,6 +29,7 @@ KEYS = ("allowOut", "denyOut", "rules", "egressRules", "allow_internet_access", 
 class Options:
     rules: tuple[Rule, ...] = ()
     headers: Mapping[str, tuple[Header, ...]] = field(default_factory=dict)
+    proxy: Socks | None = None
 
     def headers_for(self, host: str) -> tuple[Header, ...]:
         """An exact host wins, then the longest wildcard. Matches are not merged."""
@@ -48,8 +50,6 @@ def parse_options(network: object) -> Options:
     fields = known_fields(network, KEYS, "network")
     if fields.get("dnsServers"):
         raise UnsupportedOption("network.dnsServers is not supported: only the gateway answers DNS")
-    if "egressProxy" in fields:
-        raise UnsupportedOption("network.egressProxy is not supported")
     internet = fields.get("allow_internet_access", True)
     if not isinstance(internet, bool):
         raise InvalidPolicy("allow_internet_access must be true or false")
@@ -64,7 +64,8 @@ def parse_options(network: object) -> Options:
     elif grants and not denials:
         key = "allowOut" if "allowOut" in fields else "egressRules"
         rules.append(Rule(f"not in {key}", Action.DENY, cidrs=(EVERYWHERE,)))
-    return Options(tuple(rules), _headers(fields.get("rules", {})))
+    proxy = parse_socks(fields["egressProxy"]) if "egressProxy" in fields else None
+    return Options(tuple(rules), _headers(fields.get("rules", {})), proxy)
 
 
 def _listed(fields: dict[str, Any], key: str, action: Action) -> list[Rule]:

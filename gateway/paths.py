@@ -1,6 +1,7 @@
 """Request paths, as path rules see them."""
 
 import re
+import unicodedata
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
@@ -17,7 +18,7 @@ def plain_path(path: str) -> str | None:
         decoded = unquote(path, errors="strict")
     except UnicodeDecodeError:
         return None
-    return None if _AMBIGUOUS.search(decoded) else decoded
+    return None if _AMBIGUOUS.search(unicodedata.normalize("NFKC", decoded)) else decoded
 
 
 def parse_path_pattern(text: str) -> str:

@@ -61,7 +61,7 @@ def _build(fields: dict[str, Any], folder: Path) -> Policy:
     # An empty file would otherwise be a policy that allows everything.
     if "version" not in fields:
         raise InvalidPolicy("the file must start with `version = 1`")
-    if fields["version"] != 1:
+    if fields["version"] not in (1, "1"):
         raise InvalidPolicy(f"version {fields['version']!r} is unknown; this release reads version 1")
     upstream = known_fields(fields.get("upstream", {}), ("resolvers", "ca_file"), "upstream")
     return Policy(

@@ -77,7 +77,7 @@ def parse_rule(table: object, place: str) -> Rule:
         found = f", not {fields['action']!r}" if "action" in fields else ""
         raise InvalidPolicy(f"{place}: action must be allow, deny or ask{found}")
     name = fields.get("name", place)
-    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 100:
+    if not isinstance(name, str) or not re.fullmatch(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,100}", name):
         raise InvalidPolicy(f"{place}: name must be one line of 1 to 100 characters")
     passthrough = fields.get("passthrough", False)
     if not isinstance(passthrough, bool):

@@ -57,8 +57,7 @@ class Gateway:
     def update(self, sandbox: str, options: Options) -> None:
         for link in self._links:
             if link.gate.sandbox == sandbox:
-                link.gate.options = options
-                link.gate.review()
+                link.gate.change(options)
 
     def set_policy(self, policy: Policy) -> None:
         self._around.upstream, self._around.policy = Upstream(policy), policy

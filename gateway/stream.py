@@ -27,8 +27,10 @@ class Stream(asyncio.Protocol):
     @classmethod
     async def accept(cls, connection: socket.socket, context: ssl.SSLContext | None = None) -> Self:
         timeout_s = _HANDSHAKE_TIMEOUT_S if context else None
-        _, stream = await asyncio.get_running_loop().connect_accepted_socket(
-            cls, connection, ssl=context, ssl_handshake_timeout=timeout_s
+        # With TLS, uvloop returns its own protocol object in place of ours.
+        stream = cls()
+        await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: stream, connection, ssl=context, ssl_handshake_timeout=timeout_s
         )
         return stream
 
@@ -90,6 +92,24 @@ class Stream(asyncio.Protocol):
         if paused and not self._transport.is_closing():
             self._transport.resume_reading()
         return data
+
+    async def read_exactly(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (piece := await self.read()):
+                raise ConnectionResetError("the peer closed the connection")
+            data += piece
+        if rest := data[count:]:
+            self._pieces.appendleft(rest)
+        return data[:count]
+
+    async def start_tls(self, context: ssl.SSLContext, verify_as: str) -> None:
+        # Bytes that came before the handshake would pass for the verified server's.
+        if not self.idle:
+            raise ConnectionResetError("the peer spoke before TLS began")
+        loop = asyncio.get_running_loop()
+        secured = await loop.start_tls(self._transport, self, context, server_hostname=verify_as)
+        self._transport = cast(asyncio.Transport, secured)
 
     async def write(self, data: bytes) -> None:
         if self._gone.is_set() or self._transport.is_closing():

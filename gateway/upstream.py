@@ -4,7 +4,9 @@ import asyncio
 import socket
 import ssl
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from functools import cached_property
 from ipaddress import ip_address
 
@@ -15,6 +17,7 @@ import dns.rdatatype
 import dns.resolver
 import dns.rrset
 
+from gateway import socks
 from gateway.errors import NoSuchHost, Unreachable
 from gateway.names import Address
 from gateway.policy import Policy
@@ -88,21 +91,40 @@ class Upstream:
 
     async def dial(self, address: Address, port: int, verify_as: str | None = None) -> Stream:
         """With `verify_as`, speaks TLS and insists on a valid certificate for that name."""
-        loop = asyncio.get_running_loop()
-        place = f"{verify_as or address}:{port}"
+        return await self._open(address, port, verify_as, self._context)
+
+    async def dial_through(
+        self, proxy: socks.Socks, proxy_address: Address, address: Address, port: int, verify_as: str | None
+    ) -> Stream:
+        stream = await self._open(proxy_address, proxy.port, proxy.verify_as, proxy.context or self._context)
         try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                _, stream = await loop.create_connection(
-                    Stream,
-                    str(address),
-                    port,
-                    ssl=self._context if verify_as else None,
-                    server_hostname=verify_as,
-                )
-        except ssl.SSLCertVerificationError as error:
-            raise Unreachable(f"the certificate of {place} is not valid: {error.verify_message}") from None
-        except TimeoutError:
-            raise Unreachable(f"{place} did not answer in {_CONNECT_TIMEOUT_S} s") from None
-        except OSError as error:
-            raise Unreachable(f"cannot connect to {place}: {error.strerror or 'it hung up'}") from None
+            async with _explained(f"{verify_as or address}:{port}"):
+                await socks.connect(stream, proxy, address, port)
+                if verify_as:
+                    await stream.start_tls(self._context, verify_as)
+        except BaseException:
+            stream.abort()
+            raise
         return stream
+
+    async def _open(
+        self, address: Address, port: int, verify_as: str | None, context: ssl.SSLContext
+    ) -> Stream:
+        async with _explained(f"{verify_as or address}:{port}"):
+            _, stream = await asyncio.get_running_loop().create_connection(
+                Stream, str(address), port, ssl=context if verify_as else None, server_hostname=verify_as
+            )
+        return stream
+
+
+@asynccontextmanager
+async def _explained(place: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            yield
+    except ssl.SSLCertVerificationError as error:
+        raise Unreachable(f"the certificate of {place} is not valid: {error.verify_message}") from None
+    except TimeoutError:
+        raise Unreachable(f"{place} did not answer in {_CONNECT_TIMEOUT_S} s") from None
+    except OSError as error:
+        raise Unreachable(f"cannot connect to {place}: {error.strerror or 'it hung up'}") from None

@@ -1,0 +1,200 @@
+"""Questions that wait for a person. They are records, so any node lists and answers them."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal
+
+from snapstore.store import Store
+
+from gateway.errors import Unreachable
+from gateway.surroundings import Question
+from lifecycle.control.records import Versioned
+from lifecycle.egress.threads import in_thread
+from lifecycle.errors import BadRequest, Missing, WrongState
+from snapstore.errors import Conflict, NotFound, SnapstoreError
+from snapstore.results import Record
+
+Answer = Literal["once", "sandbox", "deny"]
+
+POLL_S = 1.0
+MAX_QUESTIONS = 128
+_SHOWN_TARGET = 2000
+_CACHED_GRANTS = 65536
+
+_log = logging.getLogger(__name__)
+
+
+class Approval(Versioned):
+    """Outlives the request that asked, so an answer given during a pause meets the retry."""
+
+    id: str
+    sandbox: str
+    rule: str
+    reason: str
+    host: str
+    port: int
+    method: str | None
+    target: str | None
+    asked_at: datetime
+    answer: Answer | None = None
+
+    @property
+    def name(self) -> str:
+        return f"approvals/{self.sandbox}/{self.id}"
+
+    @property
+    def grant_name(self) -> str:
+        """A grant for the sandbox covers what this rule asks about this host and port."""
+        return f"grants/{self.sandbox}/{_digest([self.rule, self.reason, self.host, self.port])}"
+
+
+@dataclass
+class _Holders:
+    """This node's requests that wait on one question."""
+
+    count: int = 0
+    denials: int = 0
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Approvals:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._grants: set[str] = set()
+        self._holders: dict[str, _Holders] = {}
+        self._answered = asyncio.Event()
+
+    async def ask(self, question: Question, timeout_s: float) -> bool:
+        approval = Approval(id=_digest(question), asked_at=datetime.now(UTC), **question._asdict())
+        if approval.grant_name in self._grants:
+            return True
+        if approval.target and len(approval.target) > _SHOWN_TARGET:
+            approval.target = (
+                f"{approval.target[:_SHOWN_TARGET]} (cut from {len(approval.target)} characters)"
+            )
+        holders = self._holders.setdefault(approval.name, _Holders())
+        holders.count += 1
+        try:
+            return await self._hold(approval, holders, time.monotonic() + timeout_s)
+        except SnapstoreError as error:
+            _log.warning("cannot ask for approval: %s", error, extra={"sandbox": question.sandbox})
+            raise Unreachable("it needs approval, and the store does not answer") from None
+        finally:
+            holders.count -= 1
+            if not holders.count:
+                del self._holders[approval.name]
+
+    async def _hold(self, approval: Approval, holders: _Holders, deadline: float) -> bool:
+        denials = holders.denials
+        while True:
+            answered = self._answered
+            async with holders.turn:
+                # One denial answers all that wait with it. One `once` lets just one of them go.
+                if holders.denials != denials:
+                    return False
+                late = time.monotonic() >= deadline
+                answer = await in_thread(self._collect, approval, withdraw=late and holders.count == 1)
+                holders.denials += answer == "deny"
+            if answer == "sandbox":
+                if len(self._grants) >= _CACHED_GRANTS:
+                    self._grants.clear()
+                self._grants.add(approval.grant_name)
+            if answer:
+                return answer != "deny"
+            if late:
+                raise TimeoutError
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(POLL_S, deadline - time.monotonic())):
+                    await answered.wait()
+
+    def _collect(self, approval: Approval, *, withdraw: bool) -> Answer | None:
+        """Takes the answer if there is one. Otherwise makes sure that the question stands."""
+        records = self._store.records
+        while True:
+            record = records.get(approval.name)
+            answer = _decode(record).answer if record else None
+            if answer is None and (grant := records.get(approval.grant_name)):
+                answer = _decode(grant).answer
+            try:
+                if record and (answer or withdraw):
+                    # Only one request wins this swap, which is what makes `once` once.
+                    records.delete(record.name, expect=record.version)
+                elif not (record or answer or withdraw):
+                    self._make_room(approval.sandbox)
+                    records.put(approval.name, approval.encode(), expect=None)
+            except (Conflict, NotFound):
+                continue
+            return answer
+
+    def _make_room(self, sandbox: str) -> None:
+        prefix = f"approvals/{sandbox}/"
+        if len(self._store.records.names(prefix)) >= MAX_QUESTIONS:
+            unheld = [
+                record for record in self._store.records.list(prefix) if record.name not in self._holders
+            ]
+            unheld.sort(key=lambda record: (_decode(record).answer is not None, _decode(record).asked_at))
+            self._delete(unheld[: MAX_QUESTIONS // 2])
+
+    async def waiting(self, sandbox: str | None = None) -> list[Approval]:
+        records = await in_thread(
+            self._store.records.list, f"approvals/{sandbox}/" if sandbox else "approvals/"
+        )
+        return sorted((one for one in map(_decode, records) if not one.answer), key=lambda one: one.asked_at)
+
+    async def answer(self, id_prefix: str, answer: Answer) -> Approval:
+        approval = await in_thread(self._answer, id_prefix.lower(), answer)
+        self._answered.set()
+        self._answered = asyncio.Event()
+        return approval
+
+    def _answer(self, id_prefix: str, answer: Answer) -> Approval:
+        records = self._store.records
+        names = [
+            name for name in records.names("approvals/") if name.rpartition("/")[2].startswith(id_prefix)
+        ]
+        if len(names) > 1:
+            raise BadRequest(f"{len(names)} questions begin with {id_prefix}; give more of the id")
+        record = records.get(names[0]) if names else None
+        if record is None:
+            raise Missing(f"no question {id_prefix[:64]!r} is waiting; it may have timed out")
+        approval = _decode(record)
+        if approval.answer:
+            raise WrongState(f"question {approval.id} has been answered: {approval.answer}")
+        approval.answer = answer
+        try:
+            if answer == "sandbox":
+                with suppress(Conflict):
+                    records.put(approval.grant_name, approval.encode(), expect=None)
+                others = records.list(f"approvals/{approval.sandbox}/")
+                self._delete([one for one in others if _decode(one).grant_name == approval.grant_name])
+            else:
+                records.put(record.name, approval.encode(), expect=record.version)
+        except Conflict:
+            raise WrongState(f"question {approval.id} was answered or timed out just now") from None
+        return approval
+
+    async def forget(self, sandbox: str) -> None:
+        self._grants = {name for name in self._grants if not name.startswith(f"grants/{sandbox}/")}
+        for kind in ("approvals", "grants"):
+            await in_thread(self._delete, await in_thread(self._store.records.list, f"{kind}/{sandbox}/"))
+
+    def _delete(self, records: Sequence[Record]) -> None:
+        for record in records:
+            with suppress(Conflict, NotFound):
+                self._store.records.delete(record.name, expect=record.version)
+
+
+def _decode(record: Record) -> Approval:
+    return Approval.decode(record.name, record.value)
+
+
+def _digest(parts: Sequence[object]) -> str:
+    """Long enough that a guest cannot find a harmless request and a harmful one with the same id."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

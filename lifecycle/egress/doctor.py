@@ -1,0 +1,43 @@
+"""What `snapbox doctor` says about guests' networks and credentials."""
+
+import os
+from pathlib import Path
+
+from gateway.errors import InvalidPolicy, NoNetwork
+from gateway.namespace import Namespace
+from gateway.policy_file import read_policy
+from lifecycle.egress.sealing import KEY_VARIABLE, configured_key
+from lifecycle.egress.vaults import STORE_VARIABLE, configured_vault
+from lifecycle.errors import BadRequest
+from lifecycle.vmm.checks import Check
+
+
+def checks(policy_file: str | os.PathLike[str] | None = None) -> list[Check]:
+    return [network_check(), _secrets_check(), *([_policy_check(Path(policy_file))] if policy_file else [])]
+
+
+def network_check() -> Check:
+    try:
+        Namespace().close()
+    except NoNetwork as error:
+        fix = "run as root, with /dev/net/tun and the packages iproute2 and nftables"
+        return Check("network", False, f"sandboxes get no network: {error}", fix)
+    return Check("network", True, "each sandbox gets a namespace behind the gateway")
+
+
+def _secrets_check() -> Check:
+    try:
+        key, vault = configured_key(), configured_vault()
+    except BadRequest as error:
+        return Check("secrets", False, str(error), f"correct or unset {KEY_VARIABLE} and {STORE_VARIABLE}")
+    source = KEY_VARIABLE if key else f"a key of this node's own; a cluster needs {KEY_VARIABLE}"
+    return Check("secrets", True, f"kept in {vault}; sealing uses {source}")
+
+
+def _policy_check(path: Path) -> Check:
+    try:
+        policy = read_policy(path)
+    except InvalidPolicy as error:
+        return Check("policy", False, str(error), "correct the file")
+    bounds = "no" if policy.bounds is None else len(policy.bounds)
+    return Check("policy", True, f"{path}: {len(policy.default)} default rules, {bounds} bounds")
