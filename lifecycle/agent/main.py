@@ -26,7 +26,7 @@ async def _ping(stream: Stream, request: Message) -> None:
 def _operations(state: system.System) -> dict[str, Operation]:
     return {
         "configure": state.configure,
-        "clock": state.set_clock,
+        "clock": state.advance_clock,
         "sync": state.sync,
         "ping": _ping,
         "metrics": metrics.sample,

@@ -59,8 +59,9 @@ class System:
         # Held open, so that a sandbox whose user has emptied /dev still resumes.
         self._random_fd = os.open("/dev/urandom", os.O_RDONLY)
 
-    async def set_clock(self, stream: Stream, request: Message) -> None:
-        if self._guest:
+    async def advance_clock(self, stream: Stream, request: Message) -> None:
+        """After a short freeze, the request's own delay could otherwise step running programs back."""
+        if self._guest and request["time_ns"] > time.time_ns():
             time.clock_settime_ns(time.CLOCK_REALTIME, request["time_ns"])
 
     async def sync(self, stream: Stream, request: Message) -> None:
@@ -75,7 +76,7 @@ class System:
         warnings: list[str] = []
         if not self._guest:
             return {"warnings": warnings}
-        await self.set_clock(stream, request)
+        time.clock_settime_ns(time.CLOCK_REALTIME, request["time_ns"])
         _reseed(self._random_fd, bytes.fromhex(request["entropy"]))
         steps: tuple[tuple[str, Any, Callable[[Any], None]], ...] = (
             ("environment", defaults.env, _publish_environment),

@@ -1,6 +1,7 @@
 """HTTP to a guest's port: a connection for each request, with both bodies streamed."""
 
 import asyncio
+import re
 
 import h11
 
@@ -11,6 +12,7 @@ from lifecycle.envd.exchange import Exchange, invalid
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_INTERIM_RESPONSES = 16
 _EVENTS_PER_TURN = 64
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")  # h11 lets some through that ASGI servers raise on.
 
 
 async def forward(channel: Channel, port: Port, exchange: Exchange) -> None:
@@ -53,6 +55,8 @@ async def _relay_response(http: h11.Connection, pipe: Pipe, exchange: Exchange) 
             await exchange.write(bytes(event.data))
         elif isinstance(event, h11.Response) and event.status_code < 600:
             headers = end_to_end(event.headers)
+            if any(_CONTROL.search(value) for _, value in headers):
+                raise h11.RemoteProtocolError("a control character in a header")
             if event.status_code in (204, 304):
                 headers = [header for header in headers if header[0] != b"content-length"]
             await exchange.start(event.status_code, headers)

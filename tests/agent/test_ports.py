@@ -104,6 +104,7 @@ def test_a_closed_port_is_named_as_the_sdk_expects(front):
         (b"", b""),
         (b"not HTTP\r\n\r\n", b""),
         (b"HTTP/1.1 999 Odd\r\n\r\n", b""),
+        (b"HTTP/1.1 200 OK\r\nOdd: a\x01b\r\n\r\n", b""),
         (b"HTTP/1.1 101 Unasked\r\n\r\n", b""),
         (b"HTTP/1.1 200 OK\r\n", b"Header: for ever\r\n"),
         (b"", b"HTTP/1.1 102 Processing\r\n\r\n"),
