@@ -5,7 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from lifecycle.channel import AgentTimeout, Channel, ChannelError, Settings
+from gateway import wiring
+from lifecycle.channel import AgentTimeout, Channel, ChannelError, Network, Settings
 from lifecycle.images.debian import BASE_PACKAGES, debian_tarball
 from lifecycle.images.disk import root_disk, write_disk
 from lifecycle.images.initrd import write_agent_initrd
@@ -13,7 +14,7 @@ from lifecycle.images.interpreter import python_tarball
 from lifecycle.images.kernel import debian_kernel, own_kernel
 from lifecycle.images.programs import Progress
 from lifecycle.machine import Host, Machine
-from lifecycle.templates.recipe import Recipe, TemplateError
+from lifecycle.templates.recipe import PROFILE, Recipe, TemplateError
 from lifecycle.vmm import Shape
 from snapstore.errors import InvalidInput
 
@@ -21,13 +22,17 @@ BOOT_TIMEOUT_S = 300
 SETUP_TIMEOUT_S = 3600
 READY_TIMEOUT_S = 600
 _LAST_WORDS = 2000
+# What each sandbox will be given. The agent skips a setting that it has applied before.
+_NETWORK = Network(
+    f"{wiring.GUEST_ADDRESS}/{wiring.PREFIX_LENGTH}", wiring.GATEWAY_ADDRESS, (wiring.GATEWAY_ADDRESS,)
+)
 
 
 def build_snapshot(
     host: Host, recipe: Recipe, branch: str, namespace: str | None, ca_pem: str | None, progress: Progress
 ) -> str:
     """Saves the booted guest as the first snapshot of a new branch."""
-    settings = Settings(env=dict(recipe.env), ca_pem=ca_pem)
+    settings = Settings(env=dict(recipe.env), ca_pem=ca_pem, network=_NETWORK)
     machine = _boot(host, recipe, namespace, progress)
     try:
         _talk(machine, settings, lambda channel: _prepare(channel, recipe, progress))
@@ -99,6 +104,8 @@ async def _prepare(channel: Channel, recipe: Recipe, progress: Progress) -> None
         for line in _printable(output).splitlines():
             progress(f"  {line}")
 
+    if recipe.tarball is None:
+        await channel.write_file("/etc/profile", PROFILE.encode(), user="root", mode=0o644)
     for command in recipe.setup:
         progress(f"Running {command}")
         try:

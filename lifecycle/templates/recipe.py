@@ -11,6 +11,17 @@ from snapstore.errors import InvalidInput
 
 MAX_TEXT_BYTES = 100_000
 """For each command, and for the environment as a whole. Linux refuses an argument above 128 KiB."""
+PROFILE = """\
+# Every command runs in a login shell, so this file starts no program and leaves PATH as it was given.
+if [ "${PS1-}" ] && [ "${BASH-}" ] && [ "$BASH" != /bin/sh ] && [ -f /etc/bash.bashrc ]; then
+  . /etc/bash.bashrc
+fi
+for script in /etc/profile.d/*.sh; do
+  if [ -r "$script" ]; then . "$script"; fi
+done
+unset script
+"""
+"""Takes the place of Debian's /etc/profile."""
 _RANGES = {
     "cpus": ("the number of processors", 1, 32),
     "memory_mib": ("memory in MiB", 128, 256 << 10),
@@ -86,6 +97,6 @@ BUILT_IN = {
 
 def built_in_digest(name: str) -> str:
     """Changes with the recipe and with the agent, so that an upgraded node builds the template again."""
-    return hashlib.sha256(repr((BUILT_IN[name], SUITE, BASE_PACKAGES, agent_digest())).encode()).hexdigest()[
-        :16
-    ]
+    return hashlib.sha256(
+        repr((BUILT_IN[name], SUITE, BASE_PACKAGES, PROFILE, agent_digest())).encode()
+    ).hexdigest()[:16]
