@@ -61,7 +61,7 @@ def run(function, *args, timeout_s=900, ports=()):
     with tempfile.TemporaryDirectory(prefix="kvm-") as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, args)))
         settings = {
-            "PYTHONPATH": str(PROJECT),
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in [PROJECT, *sys.path]),
             "SNAPSTORE_FIRECRACKER": str(binary),
             "WITH_KVM_TIMEOUT_S": str(timeout_s),
             "WITH_KVM_PORTS": " ".join(map(str, ports)),

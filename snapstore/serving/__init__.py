@@ -1,0 +1,6 @@
+"""Serve a snapshot's memory and disks to a running VM, and take its changes back."""
+
+from snapstore.serving.page_server import PageServer
+from snapstore.serving.view import Frozen, View
+
+__all__ = ["Frozen", "PageServer", "View"]

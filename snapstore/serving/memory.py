@@ -1,0 +1,185 @@
+"""Firecracker's userfaultfd backend: any number of VMs on one socket, resumed from one snapshot."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+from weakref import WeakSet
+
+from snapstore.errors import InvalidInput, SnapstoreError
+from snapstore.results import StrPath
+from snapstore.serving import handshake, host, sockets
+from snapstore.serving.faults import FaultLoop, PageFile
+from snapstore.serving.memory_vm import Vm, Vmm
+from snapstore.serving.source import DEADLINE_S, Source
+from snapstore.serving.sparse import PAGE, page_count
+from snapstore.serving.working_set import RECORD_S, WorkingSet
+
+if TYPE_CHECKING:
+    from snapstore import Snapshot
+
+IMAGE = "mem"
+MAX_VMS = 1024
+_HANDSHAKE_S = 10
+_MAX_DESCRIPTORS = 16
+
+log = logging.getLogger(__name__)
+
+
+class MemoryServer:
+    """Serves the image `mem`. Closing it kills its VMs, which would otherwise hang at their next fault."""
+
+    def __init__(
+        self,
+        snapshot: "Snapshot",
+        path: StrPath,
+        *,
+        deadline_s: float = DEADLINE_S,
+        record_s: float = RECORD_S,
+    ) -> None:
+        self._record_s = record_s
+        self._source = Source(snapshot, IMAGE, deadline_s)
+        if not self._source.size or self._source.size % PAGE:
+            raise InvalidInput(f"the image {IMAGE} has {self._source.size} bytes, so it is no guest's memory")
+        self._pages = PageFile(self._source.size, host.state_folder("pages"))
+        self._working_set = WorkingSet(snapshot)
+        self._path = Path(path)
+        self._listener = sockets.listen(path)
+        self._slots = threading.BoundedSemaphore(MAX_VMS)
+        self._lock = threading.Lock()
+        self._vms: set[Vm] = set()
+        self._loops: WeakSet[FaultLoop] = WeakSet()
+        self._runs: list[tuple[int, int]] | None = None
+        self._closed = False
+        threading.Thread(target=self._prefetch, daemon=True).start()
+
+    def serve_forever(self) -> None:
+        while not self._closed:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:
+                if not self._closed:
+                    log.error("cannot accept a VM: %s", error)
+                    time.sleep(0.1)
+                continue
+            threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            vms = list(self._vms)
+        self._path.unlink(missing_ok=True)
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        for vm in vms:
+            vm.vmm.kill("the memory server is stopping")
+        self._working_set.save()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.ExitStack() as stack:
+            descriptors: list[int] = []
+            stack.callback(_close_all, descriptors)
+            vmm = stack.enter_context(Vmm(connection))
+            try:
+                if regions := self._receive(connection, descriptors):
+                    if not self._slots.acquire(blocking=False):
+                        raise InvalidInput(f"one socket serves at most {MAX_VMS} VMs")
+                    stack.callback(self._slots.release)
+                    self._run(vmm, descriptors[0], regions)
+            except Exception as error:
+                if not isinstance(error, SnapstoreError | OSError):
+                    log.exception("serving process %d failed", vmm.pid)
+                # A VMM keeps a copy of its userfaultfd, so being refused or dropped would hang it.
+                if any(map(_is_userfaultfd, descriptors)):
+                    vmm.kill(str(error))
+                else:
+                    log.error("refused process %d: %s", vmm.pid, error)
+
+    def _receive(self, connection: socket.socket, descriptors: list[int]) -> list[handshake.Region] | None:
+        """None for a caller that only looked whether the socket is in use."""
+        data = b""
+        regions = None
+        give_up = time.monotonic() + _HANDSHAKE_S
+        while regions is None or not descriptors:
+            lack = "no userfaultfd came with it" if regions else "it is incomplete"
+            connection.settimeout(max(give_up - time.monotonic(), 0.001))
+            try:
+                more, received, _, _ = socket.recv_fds(connection, 1 << 16, _MAX_DESCRIPTORS)
+            except TimeoutError:
+                raise InvalidInput(f"malformed handshake: after {_HANDSHAKE_S} s {lack}") from None
+            descriptors += received
+            if not more and not data:
+                return None
+            if not more:
+                raise InvalidInput(f"malformed handshake: {lack}")
+            if len(descriptors) > 1:
+                raise InvalidInput("malformed handshake: more than one descriptor came with it")
+            data += more
+            regions = handshake.parse(data, self._source.size)
+        if not _is_userfaultfd(descriptors[0]):
+            raise InvalidInput("malformed handshake: its descriptor is not a userfaultfd")
+        return regions
+
+    def _run(self, vmm: Vmm, userfaultfd: int, regions: list[handshake.Region]) -> None:
+        with Vm(vmm, userfaultfd, regions, self._source, self._pages) as vm:
+            with self._lock:
+                if self._closed:
+                    raise SnapstoreError("the memory server is stopping")
+                self._vms.add(vm)
+                self._loops.add(vm.loop)
+                if self._runs is not None:
+                    vm.loop.place(self._runs)
+                recording = self._working_set.record(self._record_s, lambda: {IMAGE: vm.loop.touched()})
+            log.info("serving process %d", vmm.pid)
+            try:
+                vm.serve()
+            finally:
+                with self._lock:
+                    self._vms.remove(vm)
+        log.info("process %d has ended", vmm.pid)
+        if recording:
+            self._working_set.save()
+
+    def _prefetch(self) -> None:
+        runs = self._working_set.prefetch(self._decode).get(IMAGE, [])
+        try:
+            end = 0
+            for offset, length in [*self._source.image.data_ranges(), (self._source.size, 0)]:
+                self._pages.mark_zero(page_count(end), offset // PAGE)
+                end = offset + length
+        except (SnapstoreError, OSError) as error:
+            log.warning("cannot list the zero pages, so each is read on demand: %s", error)
+        with self._lock:
+            self._runs = runs
+            for loop in self._loops:
+                loop.place(runs)
+
+    def _decode(self, hint: Mapping[str, Sequence[int]]) -> None:
+        if IMAGE in hint:
+            for pages, data in self._source.image.stream(hint[IMAGE]):
+                self._pages.store(pages, data)
+                with self._lock:
+                    for loop in self._loops:
+                        loop.wake()
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _is_userfaultfd(descriptor: int) -> bool:
+    return os.readlink(f"/proc/self/fd/{descriptor}") == "anon_inode:[userfaultfd]"

@@ -1,0 +1,193 @@
+"""One VM on the userfaultfd socket: fetch the pages that its fault loop lacks, or end it."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import queue
+import select
+import signal
+import socket
+import struct
+import threading
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from snapstore.errors import SnapstoreError, Unavailable
+from snapstore.serving import sockets
+from snapstore.serving.faults import FaultLoop, PageFile
+from snapstore.serving.handshake import Region
+from snapstore.serving.source import Source, WouldWait
+from snapstore.serving.sparse import PAGE
+
+_REQUEST = struct.Struct("=QQ")
+_MAX_AHEAD_PAGES = 256
+_FETCHERS = 16
+_LOOP_FAILURES = {
+    errno.EFAULT: "it faulted outside the regions that it announced",
+    errno.ENOMEM: "the host has no memory, or no huge page, for it",
+    errno.EINVAL: "its userfaultfd is not set up as its handshake says",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Vmm:
+    """The process at the other end of a connection."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.pid = sockets.peer_of(connection).pid
+        self._handle: int | None = None
+        self._lifeline: int | None = None
+        self._lock = threading.Lock()
+        if self.pid not in (0, os.getpid()):
+            with contextlib.suppress(OSError):
+                self._handle = os.pidfd_open(self.pid)
+
+    def fileno(self) -> int:
+        """Readable once it has ended. Releases before 1.12 close the socket at once, so that comes second."""
+        return self.connection.fileno() if self._handle is None else self._handle
+
+    def tie_to_this_process(self) -> None:
+        """Have the kernel kill the VMM if this process dies, even by SIGKILL.
+
+        A pipe signals its reading end's owner when the writer closes. Firecracker never reads its
+        socket, so a reading end sent there stays alive in the queue for as long as the VMM does.
+        """
+        if self._handle is None:
+            return
+        reader, self._lifeline = os.pipe()
+        try:
+            fcntl.fcntl(reader, fcntl.F_SETOWN, self.pid)
+            fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(reader, fcntl.F_SETFL, os.O_ASYNC)
+            socket.send_fds(self.connection, [b"\0"], [reader])
+        except OSError as error:
+            log.debug("process %d would outlive a crash of this server: %s", self.pid, error)
+        finally:
+            os.close(reader)
+
+    def kill(self, cause: str) -> None:
+        with self._lock:
+            try:
+                if self._handle is None:
+                    raise OSError(0, "it is outside this PID namespace")
+                signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+            except ProcessLookupError:
+                log.error("process %d has ended: %s", self.pid, cause)
+            except OSError as error:
+                log.error(
+                    "process %d will hang, as it cannot be killed (%s): %s", self.pid, error.strerror, cause
+                )
+            else:
+                log.error("killed process %d: %s", self.pid, cause)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            for descriptor in (self._handle, self._lifeline):
+                if descriptor is not None:
+                    os.close(descriptor)
+            self._handle = self._lifeline = None
+
+
+class Vm:
+    def __init__(
+        self, vmm: Vmm, userfaultfd: int, regions: Sequence[Region], source: Source, pages: PageFile
+    ) -> None:
+        self.vmm = vmm
+        self._source = source
+        self._pages = pages
+        os.set_blocking(userfaultfd, False)
+        self._wanted, self._wanting = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            self.loop = FaultLoop(userfaultfd, self._wanting, regions, pages)
+        except OSError:
+            self.__exit__()
+            raise
+        self._deadlines: dict[tuple[int, int], float] = {}
+        self._jobs: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
+        self._fetchers = 0
+        self._failures: dict[tuple[int, int], Exception] = {}
+        self._loop_failure: str | None = None
+        self._next_page = -1
+        self._ahead = 1
+
+    def serve(self) -> None:
+        """Return when the VMM has ended. Raise when it must be ended."""
+        self.vmm.tie_to_this_process()
+        thread = threading.Thread(target=self._run_loop, daemon=True)
+        thread.start()
+        watched = select.poll()
+        watched.register(self._wanted, select.POLLIN)
+        watched.register(self.vmm, select.POLLIN)
+        try:
+            while True:
+                for descriptor, _ in watched.poll(50 if self._deadlines else 500):
+                    if descriptor != self._wanted:
+                        return
+                    for first, count in _REQUEST.iter_unpack(os.read(self._wanted, 256 * _REQUEST.size)):
+                        self._supply(first, count)
+                self._check()
+        finally:
+            self.loop.stop()
+            thread.join()
+            for _ in range(self._fetchers):
+                self._jobs.put(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._wanted)
+        os.close(self._wanting)
+
+    def _run_loop(self) -> None:
+        if error := self.loop.run():
+            self._loop_failure = _LOOP_FAILURES.get(error, f"its fault loop failed: {os.strerror(error)}")
+
+    def _supply(self, first: int, count: int) -> None:
+        if not self._pages.knows(first, count):
+            self._ahead = min(2 * self._ahead, _MAX_AHEAD_PAGES) if first == self._next_page else 1
+            self._next_page = min(first + max(count, self._ahead), self._pages.pages)
+            try:
+                data = self._source.read_now(first * PAGE, (self._next_page - first) * PAGE)
+                self._pages.store(range(first, self._next_page), data)
+            except (WouldWait, SnapstoreError):
+                # Only the unit itself decides the VM's fate, not what was to be read ahead of it.
+                self._next_page = first + count
+                self._start_fetch((first, count))
+                return
+        self.loop.wake()
+
+    def _start_fetch(self, unit: tuple[int, int]) -> None:
+        if unit not in self._deadlines:
+            self._deadlines[unit] = time.monotonic() + self._source.deadline_s
+            self._jobs.put(unit)
+            if self._fetchers < min(len(self._deadlines), _FETCHERS):
+                self._fetchers += 1
+                threading.Thread(target=self._fetch_forever, daemon=True).start()
+
+    def _fetch_forever(self) -> None:
+        for first, count in iter(self._jobs.get, None):
+            try:
+                self._pages.store(range(first, first + count), self._source.read(first * PAGE, count * PAGE))
+            except Exception as error:
+                self._failures[first, count] = error
+            self.loop.wake()
+
+    def _check(self) -> None:
+        if self._loop_failure:
+            raise SnapstoreError(self._loop_failure)
+        for unit, deadline in list(self._deadlines.items()):
+            failure = self._failures.pop(unit, None)
+            if self._pages.knows(*unit):
+                del self._deadlines[unit]
+            elif failure or time.monotonic() > deadline:
+                cause = failure or f"the store gave no answer in {self._source.deadline_s:g} s"
+                raise Unavailable(f"page {unit[0]} of its memory cannot be fetched: {cause}")

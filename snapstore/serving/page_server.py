@@ -1,0 +1,199 @@
+"""Start and own a page server: a child process that shows snapshots as files."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Self, cast
+
+from snapstore.errors import Conflict, InvalidInput, Unsupported
+from snapstore.results import StrPath
+from snapstore.serving import control, host
+from snapstore.serving.source import DEADLINE_S
+from snapstore.serving.view import FILE_SYSTEM, View
+from snapstore.serving.working_set import RECORD_S
+
+_READ_AHEAD_KIB = 16
+_PREDECESSOR_S = 25
+
+
+class PageServer:
+    """One process and one mount for any number of VMs. It ends with the process that started it.
+
+    `folder` is the server's own: it removes whatever a predecessor left there. With `at`, it serves
+    one view, whose files lie directly in that directory, and leaves the layers in `folder` when it ends.
+    """
+
+    def __init__(
+        self,
+        location: StrPath,
+        folder: StrPath,
+        *,
+        at: StrPath | None = None,
+        deadline_s: float = DEADLINE_S,
+        **store_options: object,
+    ) -> None:
+        if problem := host.fuse_problem():
+            raise Unsupported(problem)
+        self.folder = host.resolved(folder)
+        self.mountpoint = self.folder / "mount" if at is None else _free_mountpoint(at)
+        self._flat = at is not None
+        self._control = self.folder / "control"
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with contextlib.ExitStack() as undo:
+            self._lock = undo.enter_context(open(self.folder / "lock", "wb"))
+            self._sweep()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "snapstore.serving.daemon"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[self._lock.fileno()],
+                start_new_session=True,
+            )
+            undo.pop_all()
+        self._requests = cast(IO[bytes], self._process.stdin)
+        self._events = cast(IO[bytes], self._process.stdout)
+        settings = {
+            "location": os.fspath(location),
+            "folder": str(self.folder),
+            "mountpoint": str(self.mountpoint),
+            "flat": self._flat,
+            "deadline_s": deadline_s,
+            "options": {name: _plain(value) for name, value in store_options.items()},
+        }
+        try:
+            self._requests.write(control.encode(settings))
+            self._requests.flush()
+            control.result_of(self._events.readline())
+            _tune(self.mountpoint.stat().st_dev)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def attach(
+        self,
+        rev: str,
+        *,
+        writable: Iterable[str] = (),
+        uid: int | None = None,
+        prefetch: bool = True,
+        record_s: float = RECORD_S,
+    ) -> View:
+        """Pin a snapshot and show its images. `uid` comes to own the writable ones."""
+        found = control.call(
+            self._control, "attach", rev=rev, writable=list(writable), uid=uid, record_s=record_s
+        )
+        view = View(
+            self._control, self.mountpoint if self._flat else self.mountpoint / found["name"], **found
+        )
+        if prefetch:
+            view.start_prefetch()
+        return view
+
+    def fileno(self) -> int:
+        """Readable once the mount is gone, whoever removed it."""
+        return self._events.fileno()
+
+    def unmount(self) -> None:
+        """Stop serving files. Views can still be cut and saved."""
+        control.call(self._control, "unmount")
+
+    def close(self) -> None:
+        if self._lock.closed:
+            return
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()
+        try:
+            self._process.wait(_PREDECESSOR_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._events.close()
+        if self._process.returncode and _is_dead(self.mountpoint):
+            host.unmount(self.mountpoint)
+        self._lock.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _sweep(self) -> None:
+        # The server of a process that was killed takes a moment to notice and leave.
+        give_up = time.monotonic() + _PREDECESSOR_S
+        while True:
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > give_up:
+                    raise Conflict(f"another page server is using {self.folder}") from None
+                time.sleep(0.05)
+        host.unmount_under(self.folder / "mount")
+        shutil.rmtree(self.folder / "layers", ignore_errors=True)
+        (self.folder / "layers").mkdir(mode=0o700)
+        if not self._flat:
+            self.mountpoint.mkdir(mode=0o700, exist_ok=True)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return list(value) if isinstance(value, bytes) else value
+
+
+def _is_dead(path: Path) -> bool:
+    if not any(mount.path == path and mount.kind == FILE_SYSTEM for mount in host.mounts()):
+        return False
+    try:
+        # Unlike stat, this is never answered from the kernel's cache.
+        os.statvfs(path)
+    except OSError:
+        return True
+    return False
+
+
+def _free_mountpoint(at: StrPath) -> Path:
+    path = host.resolved(at)
+    if _is_dead(path):
+        host.unmount(path)
+    if any(mount.path == path for mount in host.mounts()):
+        raise Conflict(f"the mount point {at} is in use: something is mounted there")
+    if path.exists() and not path.is_dir():
+        raise InvalidInput(f"the mount point {at} is not a directory")
+    path.mkdir(parents=True, exist_ok=True)
+    if any(path.iterdir()):
+        raise InvalidInput(f"the mount point {at} is not empty")
+    return path
+
+
+def _tune(device: int) -> None:
+    """Settings that only root may make. Without them the mount is slower, and as correct."""
+    disk = f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}"
+    connection = f"/sys/fs/fuse/connections/{os.minor(device)}"
+    settings = {
+        # A guest's faults are scattered. The default reads 32 pages for each, and bloats the working set.
+        f"{disk}/read_ahead_kb": _READ_AHEAD_KIB,
+        # By default FUSE may hold 1% of the host's dirty pages, and a guest that dirties more must sleep.
+        f"{disk}/max_ratio": 100,
+        f"{disk}/strict_limit": 0,
+        f"{connection}/max_background": 64,
+        f"{connection}/congestion_threshold": 48,
+    }
+    for path, value in settings.items():
+        with contextlib.suppress(OSError):
+            Path(path).write_text(str(value))

@@ -1,0 +1,49 @@
+"""Give a frozen layer to a save whose parent may not be the snapshot that the layer lies on."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from snapstore.errors import NotAStore, NotFound
+from snapstore.results import Delta
+from snapstore.serving.sparse import copy_ranges
+from snapstore.serving.view import Frozen
+
+if TYPE_CHECKING:
+    from snapstore.store import Store
+
+
+def head_of(store: "Store", branch: str) -> str | None:
+    try:
+        return store.branch(branch).head
+    except (NotFound, NotAStore):
+        return None
+
+
+def image_for(
+    store: "Store", frozen: Frozen, image: str, parent: str | None, name: str, scratch: Path
+) -> Delta | str:
+    """The frozen `image`, to be saved as `name` on `parent`: a delta if one applies, or else a file."""
+    base, base_name = frozen.bases[image]
+    if base_name == name and parent is not None and _same(store, base, parent, name):
+        return frozen.deltas[image]
+    # Built on the view's own snapshot: it is pinned, while the last one saved may be gone.
+    descriptor, path = tempfile.mkstemp(dir=scratch)
+    os.close(descriptor)
+    store.restore(frozen.view.snapshot, {image: path})
+    with open(path, "r+b") as whole:
+        for patch in frozen.all_writes(image).patches:
+            with open(patch.path, "rb") as layer:
+                copy_ranges(layer.fileno(), whole.fileno(), patch.ranges or ())
+    return path
+
+
+def _same(store: "Store", old: str, new: str, image: str) -> bool:
+    if old == new:
+        return True
+    try:
+        change = store.diff(old, new).get(image)
+    except NotFound:
+        return False
+    return change is not None and change.old_size == change.new_size and not change.changed_bytes

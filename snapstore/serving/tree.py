@@ -1,0 +1,256 @@
+"""What a page server shows: a folder of files for each view, over snapshots that views share."""
+
+import itertools
+import logging
+import os
+import secrets
+import shutil
+import stat
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from snapstore.errors import InvalidInput, NotFound
+from snapstore.serving.layers import Overlay
+from snapstore.serving.source import Source
+from snapstore.serving.sparse import PAGE, Buffer
+from snapstore.serving.working_set import Runs, WorkingSet
+
+if TYPE_CHECKING:
+    from snapstore import Snapshot
+    from snapstore.store import Store
+
+ROOT_INODE = 1
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, kw_only=True)
+class Node:
+    inode: int
+    mode: int
+    uid: int = field(default_factory=os.geteuid)
+    gid: int = field(default_factory=os.getegid)
+    time: float = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Folder(Node):
+    children: dict[bytes, Node] = field(default_factory=dict)
+
+
+@dataclass(eq=False, kw_only=True)
+class File(Node):
+    source: Source
+    working_set: WorkingSet
+    overlay: Overlay | None = None
+
+    def base_now(self, offset: int, length: int) -> Buffer:
+        first = offset // PAGE
+        self.working_set.touch(self.source.name, first, (offset + length - 1) // PAGE + 1 - first)
+        return self.source.read_now(offset, length)
+
+
+@dataclass(eq=False)
+class _Shared:
+    """An open snapshot. Its read-only files have one inode each, and so one page cache."""
+
+    snapshot: "Snapshot"
+    working_set: WorkingSet
+    files: dict[str, File]
+    views: int = 0
+
+
+@dataclass(eq=False)
+class _View:
+    shared: _Shared
+    folder: Folder
+    overlays: dict[str, Overlay]
+    bases: dict[str, tuple[str, str]]
+    """The snapshot and image that each overlay's unsaved writes apply to."""
+    parent: str
+    recording: bool
+    generation: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Tree:
+    """With `flat`, it holds one view, whose files lie in the root."""
+
+    def __init__(self, store: "Store", layers: Path, deadline_s: float, flat: bool) -> None:
+        self.root = Folder(inode=ROOT_INODE, mode=stat.S_IFDIR | 0o700)
+        self.nodes: dict[int, Node] = {ROOT_INODE: self.root}
+        self._store = store
+        self._layers = layers
+        self._deadline_s = deadline_s
+        self._flat = flat
+        self._inodes = itertools.count(ROOT_INODE + 1)
+        self._shared: dict[str, _Shared] = {}
+        self._views: dict[str, _View] = {}
+        self._lock = threading.Lock()
+
+    def attach(self, rev: str, writable: Sequence[str], uid: int | None, record_s: float) -> dict[str, Any]:
+        shared = self._acquire(rev)
+        name = secrets.token_hex(8)
+        try:
+            if unknown := sorted(set(writable) - set(shared.files)):
+                raise NotFound(f"{rev} has no image named {unknown[0]!r}")
+            (self._layers / name).mkdir()
+        except BaseException:
+            self._release(shared)
+            raise
+        folder = self.root if self._flat else Folder(inode=next(self._inodes), mode=self.root.mode)
+        overlays = {}
+        for index, (image, file) in enumerate(sorted(shared.files.items())):
+            if image in writable:
+                overlays[image] = Overlay(self._layers / name / str(index), file.source.size)
+                file = self._file(shared.snapshot, shared.working_set, image, overlays[image])
+                file.uid = file.uid if uid is None else uid
+            folder.children[image.encode()] = file
+        snapshot = shared.snapshot.id
+        with self._lock:
+            bases = {image: (snapshot, image) for image in overlays}
+            recording = shared.working_set.record(record_s)
+            self._views[name] = _View(shared, folder, overlays, bases, snapshot, recording)
+            self.nodes.update({node.inode: node for node in (folder, *folder.children.values())})
+            if not self._flat:
+                self.root.children[name.encode()] = folder
+        return self._describe(name)
+
+    def find(self, inode: int) -> tuple[dict[str, Any], str] | None:
+        """The view and image of a writable file."""
+        for name, view in list(self._views.items()):
+            for image in view.overlays:
+                if view.folder.children[image.encode()].inode == inode:
+                    return self._describe(name), image
+        return None
+
+    def prefetch(self, view: str) -> Runs:
+        shared = self._view(view).shared
+        # The view may close meanwhile, and its snapshot must not close under the fetch.
+        with self._lock:
+            if not shared.views:
+                return {}
+            shared.views += 1
+        try:
+            return shared.working_set.prefetch()
+        finally:
+            self._release(shared)
+
+    def save_working_set(self, view: str) -> None:
+        if (found := self._view(view)).recording:
+            found.shared.working_set.save()
+
+    def freeze(self, view: str) -> dict[str, Any]:
+        found = self._view(view)
+        with found.lock:
+            for overlay in found.overlays.values():
+                overlay.check()
+            found.generation += 1
+            for overlay in found.overlays.values():
+                overlay.freeze(found.generation)
+            return {"generation": found.generation, "parent": found.parent, "bases": dict(found.bases)}
+
+    def deltas(self, view: str, generation: int, with_saved: bool) -> dict[str, Any]:
+        overlays = self._view(view).overlays
+        return {image: overlay.delta(generation, with_saved) for image, overlay in overlays.items()}
+
+    def saved(self, view: str, generation: int, snapshot: str, names: Mapping[str, str]) -> None:
+        found = self._view(view)
+        if unknown := sorted(set(names) - set(found.overlays)):
+            raise InvalidInput(f"{unknown[0]!r} is not a writable image of this view")
+        with found.lock:
+            found.parent = snapshot
+            for image, saved_as in names.items():
+                found.overlays[image].mark_saved(generation)
+                found.bases[image] = (snapshot, saved_as)
+        self.merge(view, generation)
+
+    def merge(self, view: str, generation: int) -> None:
+        found = self._view(view)
+        with found.lock:
+            # Whoever holds a later freeze may still be reading these files.
+            if generation != found.generation:
+                return
+            for overlay in found.overlays.values():
+                try:
+                    overlay.merge(generation)
+                except OSError as error:
+                    log.warning("cannot merge frozen layers, so they stay apart: %s", error)
+
+    def detach(self, view: str, keep_layers: bool = False) -> None:
+        with self._lock:
+            found = self._views.pop(view, None)
+            if found is None:
+                return
+            for image in found.overlays:
+                del self.nodes[found.folder.children[image.encode()].inode]
+            if not self._flat:
+                del self.root.children[view.encode()], self.nodes[found.folder.inode]
+        for overlay in found.overlays.values():
+            overlay.close()
+        if not keep_layers:
+            shutil.rmtree(self._layers / view, ignore_errors=True)
+        if found.recording:
+            found.shared.working_set.save()
+        self._release(found.shared)
+
+    def close(self, keep_layers: bool) -> None:
+        for view in list(self._views):
+            self.detach(view, keep_layers)
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        view = self._view(name)
+        return {
+            "name": name,
+            "snapshot": view.shared.snapshot.id,
+            "sizes": {image: file.source.size for image, file in view.shared.files.items()},
+            "writable": list(view.overlays),
+        }
+
+    def _view(self, name: str) -> _View:
+        if (view := self._views.get(name)) is None:
+            raise NotFound("the view is closed")
+        return view
+
+    def _acquire(self, rev: str) -> _Shared:
+        with self._lock:
+            if (shared := self._shared.get(rev)) is not None:
+                shared.views += 1
+                return shared
+        snapshot = self._store.open(rev)
+        try:
+            working_set = WorkingSet(snapshot)
+            files = {image: self._file(snapshot, working_set, image, None) for image in snapshot.info.images}
+        except BaseException:
+            snapshot.close()
+            raise
+        with self._lock:
+            shared = self._shared.setdefault(snapshot.id, _Shared(snapshot, working_set, files))
+            shared.views += 1
+            self.nodes.update({file.inode: file for file in shared.files.values()})
+        if shared.snapshot is not snapshot:
+            snapshot.close()
+        return shared
+
+    def _release(self, shared: _Shared) -> None:
+        with self._lock:
+            shared.views -= 1
+            if shared.views:
+                return
+            del self._shared[shared.snapshot.id]
+            for file in shared.files.values():
+                del self.nodes[file.inode]
+        shared.snapshot.close()
+
+    def _file(self, snapshot: "Snapshot", hint: WorkingSet, image: str, overlay: Overlay | None) -> File:
+        return File(
+            inode=next(self._inodes),
+            mode=stat.S_IFREG | (0o600 if overlay else 0o444),
+            time=snapshot.info.time,
+            source=Source(snapshot, image, self._deadline_s),
+            working_set=hint,
+            overlay=overlay,
+        )
