@@ -6,7 +6,9 @@ import pytest
 
 from tests.support.s3 import *  # noqa: F403 - fixtures
 
-for name in [name for name in os.environ if name.startswith(("AWS_", "E2B_", "SNAPBOX_API", "SNAPBOX_SECRET"))]:
+for name in [
+    name for name in os.environ if name.startswith(("AWS_", "E2B_", "SNAPBOX_API", "SNAPBOX_SECRET"))
+]:
     del os.environ[name]
 for name in ("SNAPSTORE_STORE", "SNAPSTORE_KEY", "SNAPSTORE_KEY_FILE"):
     os.environ.pop(name, None)

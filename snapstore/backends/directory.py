@@ -1,0 +1,172 @@
+"""A store in a local folder: an object is a file, written aside and renamed into place."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import xxhash
+
+from snapstore.backends.protocol import Bytes, Listed
+from snapstore.errors import Conflict, Denied, NoSpace, NotAStore, NotFound, SnapstoreError, Unavailable
+from snapstore.limits import MAX_OBJECT_BYTES
+
+SCRATCH = "tmp/"
+_MOST_PARTS = 1024
+
+
+def describe(error: OSError, doing: str) -> SnapstoreError:
+    """Turn a failed file operation into the error that names its cause."""
+    message = f"cannot {doing}: {error.strerror or error}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return NoSpace(message)
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return Denied(message)
+    return Unavailable(message)
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def make_folder(path: str, mode: int = 0o777) -> None:
+    """Make a folder and its parents so that they outlast a power cut."""
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        make_folder(parent)
+        with suppress(FileExistsError):
+            os.mkdir(path, mode)
+        sync_folder(parent)
+
+
+class DirectoryBackend:
+    remote = False
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.location = os.path.realpath(os.path.expanduser(path))
+
+    def get(self, name: str, offset: int, length: int) -> bytes:
+        try:
+            fd = os.open(f"{self.location}/{name}", os.O_RDONLY)
+            try:
+                length = min(length, os.fstat(fd).st_size - offset)
+                data = os.pread(fd, length, offset) if length > 0 else b""
+                while len(data) < length and (more := os.pread(fd, length - len(data), offset + len(data))):
+                    data += more
+                return data
+            finally:
+                os.close(fd)
+        except FileNotFoundError:
+            raise NotFound(f"{self.location} has no {name}") from None
+        except (NotADirectoryError, IsADirectoryError):
+            raise NotAStore(f"{self.location} is not a snapstore store") from None
+        except OSError as error:
+            raise describe(error, f"read {self.location}/{name}") from error
+
+    def get_versioned(self, name: str, limit: int) -> tuple[bytes, str]:
+        data = self.get(name, 0, max(limit, MAX_OBJECT_BYTES))
+        return data[:limit], xxhash.xxh3_128_hexdigest(data)
+
+    def put(self, name: str, parts: Sequence[Bytes]) -> None:
+        self._write(name, parts, conditional=False, expected=None)
+
+    def swap(self, name: str, data: bytes, expected: str | None) -> str:
+        self._write(name, [data], conditional=True, expected=expected)
+        return xxhash.xxh3_128_hexdigest(data)
+
+    def list(self, prefix: str) -> Iterator[Listed]:
+        try:
+            return iter(sorted(self._walk(prefix[: prefix.rfind("/") + 1], prefix)))
+        except OSError as error:
+            raise describe(error, f"list {self.location}/{prefix}") from error
+
+    def delete(self, name: str) -> None:
+        path = f"{self.location}/{name}"
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+        except OSError as error:
+            raise describe(error, f"delete {path}") from error
+
+    def close(self) -> None:
+        pass
+
+    def _walk(self, folder: str, prefix: str) -> Iterator[Listed]:
+        with (
+            suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(f"{self.location}/{folder}") as found,
+        ):
+            for entry in found:
+                name = folder + entry.name
+                if not name.startswith(prefix):
+                    continue
+                if entry.is_dir():
+                    yield from self._walk(name + "/", prefix)
+                else:
+                    with suppress(FileNotFoundError):
+                        yield Listed(name, entry.stat().st_size)
+
+    def _write(self, name: str, parts: Sequence[Bytes], *, conditional: bool, expected: str | None) -> None:
+        path = f"{self.location}/{name}"
+        folder = os.path.dirname(path)
+        try:
+            make_folder(self.location, 0o700)
+            make_folder(folder)
+            # gc clears the scratch folder of what crashed writers left, and may take a live file too.
+            for attempts_left in (2, 1, 0):
+                with self._aside(parts) as aside:
+                    try:
+                        if conditional:
+                            self._rename_if(aside, name, expected)
+                        else:
+                            os.rename(aside, path)
+                        break
+                    except FileNotFoundError:
+                        if not attempts_left:
+                            raise
+            sync_folder(folder)
+        except OSError as error:
+            raise describe(error, f"write {path}") from error
+
+    @contextmanager
+    def _aside(self, parts: Sequence[Bytes]) -> Iterator[str]:
+        make_folder(f"{self.location}/{SCRATCH[:-1]}")
+        path = f"{self.location}/{SCRATCH}{os.urandom(12).hex()}"
+        try:
+            with open(path, "xb", buffering=0) as file:
+                for start in range(0, len(parts), _MOST_PARTS):
+                    _write_all(file.fileno(), parts[start : start + _MOST_PARTS])
+                os.fsync(file.fileno())
+            yield path
+        finally:
+            with suppress(OSError):
+                os.unlink(path)
+
+    def _rename_if(self, aside: str, name: str, expected: str | None) -> None:
+        # The kernel drops the lock when its holder dies, so a crash needs no clean-up.
+        lock = os.open(f"{self.location}/{SCRATCH}", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                version = self.get_versioned(name, 0)[1]
+            except NotFound:
+                version = None
+            if version != expected:
+                raise Conflict(f"{name} was changed by another writer")
+            os.rename(aside, f"{self.location}/{name}")
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child would otherwise keep it.
+            os.close(lock)
+
+
+def _write_all(fd: int, parts: Sequence[Bytes]) -> None:
+    written = os.writev(fd, parts)
+    if written < sum(map(len, parts)):
+        rest = memoryview(b"".join(parts))[written:]
+        while rest:
+            rest = rest[os.write(fd, rest) :]

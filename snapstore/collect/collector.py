@@ -1,0 +1,188 @@
+"""The collector's side of the handshake: condemn, wait, mark, doom, and only then delete.
+
+docs/architecture.md says why each step is needed, and the simulation shows it by leaving them out.
+"""
+
+from itertools import count
+
+from snapstore.backends.directory import SCRATCH
+from snapstore.collect.plan import Plan
+from snapstore.collect.rewrite import drop_strays, thin
+from snapstore.collect.survey import PackObjects, list_packs, retained_by, retained_by_branches
+from snapstore.collect.writers import settle
+from snapstore.errors import Conflict, Damaged, InvalidInput
+from snapstore.formats import names
+from snapstore.formats.collection import Catalogue, State
+from snapstore.refs.node import Node
+from snapstore.results import Collected
+
+_OVERTAKEN = "another gc is at work on this store; let it finish"
+
+
+def collect(node: Node, *, dry_run: bool, patience_s: float) -> Collected:
+    if not patience_s >= 0:
+        raise InvalidInput(f"gc cannot wait {patience_s} seconds")
+    aborted = 0 if dry_run else settle(node, patience_s, outwait_live=False)
+    state = node.handshake.read()[0]
+    if not dry_run:
+        _stub_doomed(node, state)
+    try:
+        plan = Plan(node, state)
+        done = _forecast(node, plan) if dry_run else _carry_out(node, plan, state, patience_s)
+    except Damaged as error:
+        if node.handshake.read()[0].catalogue != state.catalogue:
+            raise Conflict(_OVERTAKEN) from None
+        advice = "gc cannot tell what is garbage until it is repaired, or what needs it is deleted"
+        raise Damaged(error.name, f"{error.cause}; {advice}") from None
+    return done._replace(leftovers=done.leftovers + aborted)
+
+
+def _scratch(node: Node) -> dict[str, int]:
+    return {name: size for folder in (SCRATCH, names.PROBE) for name, size in node.backend.list(folder)}
+
+
+def _doubled(plan: Plan) -> dict[str, dict[str, int]]:
+    deleted = set(plan.deleted)
+    return {pack: data for pack, data in plan.objects.data.items() if len(data) > 1 and pack not in deleted}
+
+
+def _forecast(node: Node, plan: Plan) -> Collected:
+    scratch = _scratch(node)
+    freed = sum(map(plan.objects.size, plan.deleted)) + sum(plan.thinned.values()) + sum(scratch.values())
+    leftovers = len(scratch) + len(plan.lapsed_pins) + sum(len(data) - 1 for data in _doubled(plan).values())
+    return Collected(True, len(plan.snapshots), len(plan.deleted), len(plan.thinned), leftovers, freed)
+
+
+def _carry_out(node: Node, plan: Plan, state: State, patience_s: float) -> Collected:
+    leftovers = _scratch(node) | dict.fromkeys(plan.lapsed_pins, 0)
+    node.objects.each(node.backend.delete, leftovers)
+    for pack, data in _doubled(plan).items():
+        leftovers |= {name: data[name] for name in drop_strays(node, pack, data)}
+    done = Collected(False, 0, 0, 0, 0, 0)
+    if plan.snapshots or plan.deleted or plan.thinned or state.condemned or state.condemned_packs:
+        state, done = _Round(node, plan, state).run(patience_s)
+    # A catalogue's name starts with its epoch, and each epoch dooms only once.
+    current, newest = f"{names.CATALOGUES}{state.catalogue}", f"{names.CATALOGUES}{state.catalogue_epoch:08x}"
+    stale = [
+        name
+        for name, _ in node.backend.list(names.CATALOGUES)
+        if name != current and name[: len(newest)] <= newest
+    ]
+    node.objects.each(node.backend.delete, [*stale, *plan.unwanted_hints()])
+    return done._replace(
+        leftovers=done.leftovers + len(leftovers), freed_bytes=done.freed_bytes + sum(leftovers.values())
+    )
+
+
+def _same_round(state: State, other: State) -> bool:
+    return (state.epoch, state.catalogue) == (other.epoch, other.catalogue)
+
+
+def _stub_doomed(node: Node, state: State) -> None:
+    """Doom is final, so any collector may finish what another decided."""
+    if state.doomed:
+        node.objects.each(lambda doomed: node.snapshots.stub(*doomed), sorted(state.doomed.items()))
+        node.handshake.update(lambda now: now._replace(doomed={}) if _same_round(now, state) else now)
+
+
+class _Round:
+    def __init__(self, node: Node, plan: Plan, before: State) -> None:
+        self._node = node
+        self._plan = plan
+        self._before = before
+        self._epoch = before.epoch + 1
+
+    def run(self, patience_s: float) -> tuple[State, Collected]:
+        node = self._node
+        condemned = self._condemn()
+        aborted = settle(node, patience_s, outwait_live=True)
+        objects = list_packs(node)
+        state, deleted, thinned = self._doom(condemned, self._held(), objects)
+        # Stubs first: a snapshot object must never outlive its pages.
+        _stub_doomed(node, state)
+
+        def delete(pack: str) -> None:
+            for name in (names.PACKS + pack, *objects.data.get(pack, ())):
+                node.backend.delete(name)
+
+        node.objects.each(delete, deleted)
+        pages = self._plan.reach.pages
+        freed = node.host.map(
+            "compute", lambda pack: thin(node, pages, pack, thinned[pack], self._epoch), list(thinned)
+        )
+        by_pack = {pack: size for pack, size in zip(thinned, freed, strict=True) if size is not None}
+        if sound := state.lost.intersection(pack for pack, size in by_pack.items() if size):
+            node.handshake.update(lambda now: now._replace(lost=now.lost - sound))
+        freed_bytes = sum(map(objects.size, deleted)) + sum(by_pack.values())
+        return state, Collected(False, len(state.doomed), len(deleted), len(by_pack), aborted, freed_bytes)
+
+    def _condemn(self) -> State:
+        """Take the collection over from any collector that has not yet doomed; its swap will then fail."""
+        plan = self._plan
+        for attempt in count():
+            state, version = self._node.handshake.read()
+            if not _same_round(state, self._before):
+                raise Conflict(_OVERTAKEN)
+            state = state._replace(
+                epoch=self._epoch,
+                condemned=plan.snapshots,
+                condemned_packs=frozenset([*plan.deleted, *plan.thinned]),
+                rescued=(),
+            )
+            try:
+                self._node.handshake.swap(state, version)
+                break
+            except Conflict:
+                self._node.objects.back_off(attempt, "the collector's state")
+        return state
+
+    def _held(self) -> set[str]:
+        """Mark all that is not condemned, since a new writer may build on any of it, and all that is held."""
+        node, reach = self._node, self._plan.reach
+        retained = retained_by_branches(node)
+        pinned = node.pins.pinned()[0]
+        listed = set(node.snapshots.ids())
+        held = retained | (pinned & listed)
+        reach.load(listed | held)
+        reach.keep((listed - self._plan.snapshots.keys()) | held, held)
+        return held
+
+    def _doom(
+        self, condemned: State, held: set[str], objects: PackObjects
+    ) -> tuple[State, list[str], dict[str, int]]:
+        node, plan, reach = self._node, self._plan, self._plan.reach
+        earlier = node.handshake.catalogue(self._before)
+        for attempt in count():
+            state, version = node.handshake.read()
+            if not _same_round(state, condemned):
+                raise Conflict(_OVERTAKEN)
+            rescued = retained_by(node, state.rescued) - held
+            reach.load(rescued)
+            reach.keep(rescued, rescued)
+            held |= rescued
+            needed = reach.slots()
+            deleted = sorted(state.condemned_packs - needed.keys())
+            thinned = {pack: needed[pack] for pack in plan.thinned}
+            survivors = {pack: earlier.thinned(pack) for pack in objects.tables.keys() - deleted}
+            usable = {pack: epoch for pack, epoch in survivors.items() if epoch is not None}
+            name = f"{self._epoch:08x}{node.host.random(12).hex()}"
+            catalogue = Catalogue(self._epoch, usable | dict.fromkeys(thinned, self._epoch))
+            node.objects.put(names.CATALOGUES + name, catalogue.encode())
+            state = State(
+                epoch=self._epoch,
+                doomed={
+                    snapshot: writer for snapshot, writer in plan.snapshots.items() if snapshot not in held
+                },
+                catalogue=name,
+                catalogue_epoch=self._epoch,
+                lost=frozenset(p for p in state.lost if p in needed or catalogue.thinned(p) is not None),
+            )
+            try:
+                # A rescue since the state was read changes its version, and sends us round again.
+                node.handshake.swap(state, version)
+                break
+            except Conflict:
+                if node.handshake.read()[0].catalogue == name:
+                    break
+                node.objects.back_off(attempt, "the collector's state")
+        return state, deleted, thinned

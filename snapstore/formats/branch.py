@@ -1,0 +1,108 @@
+"""Branches, and the lines of history that they hold."""
+
+import struct
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from snapstore.formats import fields
+
+RECENT_OPS = 8
+OP_BYTES = 8
+_TOMBSTONE = struct.Struct(f"<cQQ{RECENT_OPS * OP_BYTES}s")
+TOMBSTONE_BYTES = _TOMBSTONE.size
+"""Every tombstone has this size and every live branch is longer, so a listing tells them apart."""
+
+Holds = tuple[tuple[int, int], ...]
+"""Sorted, disjoint (first, last) depths. Along one line a depth names one snapshot."""
+
+
+def merge_holds(ranges: Iterable[tuple[int, int]], deepest: int) -> Holds:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if first > deepest:
+            break
+        if merged and first <= merged[-1][1] + 1:
+            first, earlier_last = merged.pop()
+            last = max(last, earlier_last)
+        merged.append((first, min(last, deepest)))
+    return tuple(merged)
+
+
+class Line(NamedTuple):
+    """A head, and which snapshots on the way from it to the root are retained.
+
+    Depths stand in for ids so that a fork copies a whole history without reading it.
+    """
+
+    head: str
+    depth: int
+    holds: Holds
+
+    @classmethod
+    def to(cls, head: str, depth: int, inherited: Iterable[tuple[int, int]] = ()) -> "Line":
+        return cls(head, depth, merge_holds([*inherited, (depth, depth)], depth))
+
+    def retains(self, depth: int) -> bool:
+        return any(first <= depth <= last for first, last in self.holds)
+
+    def without(self, depth: int) -> "Line":
+        parts = [
+            part
+            for first, last in self.holds
+            for part in ((first, min(last, depth - 1)), (max(first, depth + 1), last))
+        ]
+        return self._replace(holds=tuple((first, last) for first, last in parts if first <= last))
+
+    @classmethod
+    def decode(cls, value: Any) -> "Line":
+        head, depth, holds = value
+        ranges = [(fields.count(first, last), fields.count(last)) for first, last in holds]
+        return cls(fields.hex_id(head), fields.count(depth), merge_holds(ranges, depth))
+
+
+class Branch(NamedTuple):
+    """With no line, it is a tombstone, or a branch that never was."""
+
+    line: Line | None = None
+    abandoned: tuple[Line, ...] = ()
+    time: float = 0
+    owner: str | None = None
+    epoch: int = 0
+    fence: int = 0
+    """Raised by the collector to abort the writers that read an earlier value."""
+    ops: tuple[str, ...] = ()
+    """The latest changes, newest first, by which a writer whose reply was lost knows that it won."""
+
+    @property
+    def head(self) -> str | None:
+        return self.line.head if self.line else None
+
+    @property
+    def lines(self) -> tuple[Line, ...]:
+        return (self.line, *self.abandoned) if self.line else ()
+
+    def encode(self) -> bytes:
+        if not self.line:
+            return _TOMBSTONE.pack(b"-", self.epoch, self.fence, bytes.fromhex("".join(self.ops)))
+        return fields.dump(self._asdict() | {"time": fields.milliseconds(self.time)})
+
+    @classmethod
+    def decode(cls, body: bytes) -> "Branch":
+        if len(body) == TOMBSTONE_BYTES and body.startswith(b"-"):
+            _, epoch, fence, packed = _TOMBSTONE.unpack(body)
+            ops = (packed[at : at + OP_BYTES] for at in range(0, len(packed), OP_BYTES))
+            return cls(
+                epoch=fields.count(epoch),
+                fence=fields.count(fence),
+                ops=tuple(op.hex() for op in ops if any(op)),
+            )
+        found = fields.load(body)
+        return cls(
+            Line.decode(found["line"]),
+            tuple(map(Line.decode, found["abandoned"])),
+            fields.seconds(found["time"]),
+            None if found["owner"] is None else fields.typed(found["owner"], str),
+            fields.count(found["epoch"]),
+            fields.count(found["fence"]),
+            tuple(fields.hex_id(op, 2 * OP_BYTES) for op in found["ops"][:RECENT_OPS]),
+        )

@@ -1,0 +1,116 @@
+"""What writers, readers and the collector publish for each other."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from snapstore.formats import fields, names
+from snapstore.formats.branch import Line
+from snapstore.formats.snapshot import Link
+
+_MOST_EPOCHS = (1 << 32) - 2
+_ENTRY = struct.Struct("<16sI")
+
+
+class State(NamedTuple):
+    """The collector's state. A store that was never collected has none, which reads as the default."""
+
+    epoch: int = 0
+    """Raised each time that a collector condemns."""
+    condemned: Mapping[str, str] = {}
+    """The writer of each condemned snapshot, by id."""
+    condemned_packs: frozenset[str] = frozenset()
+    rescued: tuple[Line, ...] = ()
+    """Lines that writers and readers took up after the condemnation."""
+    doomed: Mapping[str, str] = {}
+    """As `condemned`, for snapshots past rescue that may not be stubs yet."""
+    catalogue: str | None = None
+    catalogue_epoch: int = 0
+    lost: frozenset[str] = frozenset()
+    """Packs that `verify` found damaged."""
+
+    def encode(self, nonce: bytes) -> bytes:
+        sets = {"condemned_packs": sorted(self.condemned_packs), "lost": sorted(self.lost)}
+        return fields.dump(self._asdict() | sets | {"nonce": nonce.hex()})
+
+    @classmethod
+    def decode(cls, body: bytes) -> "State":
+        found = fields.load(body)
+        return cls(
+            fields.count(found["epoch"], _MOST_EPOCHS),
+            _writers(found["condemned"]),
+            frozenset(map(fields.hex_id, found["condemned_packs"])),
+            tuple(map(Line.decode, found["rescued"])),
+            _writers(found["doomed"]),
+            fields.optional_id(found["catalogue"]),
+            fields.count(found["catalogue_epoch"], _MOST_EPOCHS),
+            frozenset(map(fields.hex_id, found["lost"])),
+        )
+
+
+def _writers(value: Any) -> dict[str, str]:
+    return {
+        fields.hex_id(key): fields.typed(writer, str) for key, writer in fields.typed(value, dict).items()
+    }
+
+
+class Catalogue(NamedTuple):
+    """The packs that outlived a collection, each with the epoch that last thinned it.
+
+    Naming the survivors, not the doomed, keeps it as small as the store, and shuts out a pack that
+    a delayed request brings back after its deletion.
+    """
+
+    epoch: int
+    packs: Mapping[str, int]
+
+    def thinned(self, pack: str) -> int | None:
+        """Return the least `thinned` of a table that may be trusted, or None if the pack is doomed."""
+        return 0 if names.birth_of(pack) >= self.epoch else self.packs.get(pack)
+
+    def encode(self) -> bytes:
+        return b"".join(_ENTRY.pack(bytes.fromhex(pack), epoch) for pack, epoch in sorted(self.packs.items()))
+
+    @classmethod
+    def decode(cls, epoch: int, body: bytes) -> "Catalogue":
+        if len(body) % _ENTRY.size:
+            raise ValueError("its length is wrong")
+        return cls(epoch, {pack.hex(): thinned for pack, thinned in _ENTRY.iter_unpack(body)})
+
+
+class Marker(NamedTuple):
+    """A write in progress, naming all that the collector must fence to abort it."""
+
+    branches: tuple[str, ...]
+    snapshot: Link | None
+    time: float
+    """When the writer last showed progress, by its own clock."""
+
+    def encode(self) -> bytes:
+        link = self.snapshot and self.snapshot._replace(time=fields.milliseconds(self.snapshot.time))
+        return fields.dump(
+            {"branches": self.branches, "snapshot": link, "time": fields.milliseconds(self.time)}
+        )
+
+    @classmethod
+    def decode(cls, body: bytes) -> "Marker":
+        found = fields.load(body)
+        link = None
+        if found["snapshot"] is not None:
+            snapshot, parent, depth, time = found["snapshot"]
+            link = Link(
+                fields.hex_id(snapshot), fields.optional_id(parent), fields.count(depth), fields.seconds(time)
+            )
+        branches = tuple(
+            names.check_branch(fields.typed(name, str)) for name in fields.typed(found["branches"], list)
+        )
+        return cls(branches, link, fields.seconds(found["time"]))
+
+
+def encode_pin(expires: float | None) -> bytes:
+    return fields.dump({"expires": expires and fields.milliseconds(expires)})
+
+
+def decode_pin(body: bytes) -> float | None:
+    expires = fields.load(body)["expires"]
+    return None if expires is None else fields.seconds(expires)

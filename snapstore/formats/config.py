@@ -1,0 +1,66 @@
+"""The object that makes a place a store: its id and its secret."""
+
+import os
+from typing import NamedTuple
+
+from snapstore.errors import WrongKey
+from snapstore.formats import fields
+from snapstore.formats.envelope import Sealer
+
+_SCRYPT = {"n": 1 << 15, "r": 8, "p": 1, "maxmem": 64 << 20, "dklen": 32}
+_NONCE = bytes(12)
+
+
+class Config(NamedTuple):
+    id: str
+    secret: bytes
+    """The page key and, in an encrypted store, the object key, both wrapped under the user's key."""
+    salt: bytes | None
+    """Set exactly when the store is encrypted."""
+
+    @classmethod
+    def new(cls, key: bytes | None) -> "Config":
+        store_id = os.urandom(16).hex()
+        if key is None:
+            return cls(store_id, os.urandom(32), None)
+        salt = os.urandom(16)
+        cipher = _wrapper(key, salt).cipher(store_id)
+        return cls(store_id, cipher.encrypt(_NONCE, os.urandom(64), None), salt)
+
+    def unlock(self, key: bytes | None, location: str) -> tuple[bytes, Sealer]:
+        """Return the key of page ids, and the sealer of all other objects."""
+        if self.salt is None:
+            # Otherwise whoever can write to the bucket could turn encryption off unseen.
+            if key is not None:
+                raise WrongKey(f"a key was given, but {location} is not encrypted")
+            return self.secret, Sealer()
+        if key is None:
+            raise WrongKey(f"{location} is encrypted; give its key in SNAPSTORE_KEY or SNAPSTORE_KEY_FILE")
+        from cryptography.exceptions import InvalidTag
+
+        try:
+            secret = _wrapper(key, self.salt).cipher(self.id).decrypt(_NONCE, self.secret, None)
+        except InvalidTag:
+            raise WrongKey(f"the key does not open {location}") from None
+        return secret[:32], Sealer(secret[32:])
+
+    def encode(self) -> bytes:
+        return fields.dump(
+            {"id": self.id, "secret": self.secret.hex(), "salt": self.salt and self.salt.hex()}
+        )
+
+    @classmethod
+    def decode(cls, body: bytes) -> "Config":
+        found = fields.load(body)
+        salt = fields.optional_id(found["salt"])
+        secret = bytes.fromhex(fields.hex_id(found["secret"], 160 if salt else 64))
+        return cls(fields.hex_id(found["id"]), secret, bytes.fromhex(salt) if salt else None)
+
+
+def _wrapper(key: bytes, salt: bytes) -> Sealer:
+    """A key of 64 hex digits is taken to be random. Anything else is stretched as a passphrase."""
+    if len(key) == 64 and fields.is_hex(digits := key.decode("latin-1").lower()):
+        return Sealer(bytes.fromhex(digits) + salt)
+    import hashlib
+
+    return Sealer(hashlib.scrypt(key, salt=salt, **_SCRYPT))

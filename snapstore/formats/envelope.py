@@ -1,0 +1,77 @@
+"""The header, checksum and encryption that wrap every object but a pack's data."""
+
+import os
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from snapstore.errors import Damaged, Unsupported
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+FORMAT_VERSION = 1
+_MAGIC = b"SNAP"
+HEADER_BYTES = 8
+CHECKSUM_BYTES = 8
+TAG_BYTES = 16
+_SALT_BYTES = 16
+_ONLY_NONCE = bytes(12)
+
+
+def header(*, encrypted: bool) -> bytes:
+    return _MAGIC + FORMAT_VERSION.to_bytes(2, "little") + int(encrypted).to_bytes(2, "little")
+
+
+def name_seed(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode())
+
+
+class Sealer:
+    """Wraps bodies so that a changed bit, or an object under another's name, is refused."""
+
+    def __init__(self, secret: bytes | None = None) -> None:
+        self._secret = secret
+        self.encrypted = secret is not None
+        self.header = header(encrypted=self.encrypted)
+        self.overhead_bytes = HEADER_BYTES + CHECKSUM_BYTES + self.encrypted * (_SALT_BYTES + TAG_BYTES)
+
+    def cipher(self, name: str, salt: bytes = b"") -> "AESGCM":
+        """Return a cipher whose key is this object's alone."""
+        import hmac
+
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        return AESGCM(hmac.digest(self._secret or b"", name.encode() + b"\0" + salt, "sha256"))
+
+    def seal(self, name: str, body: bytes) -> bytes:
+        if self.encrypted:
+            salt = os.urandom(_SALT_BYTES)
+            body = salt + self.cipher(name, salt).encrypt(_ONLY_NONCE, body, self.header)
+        sealed = self.header + body
+        return sealed + xxhash.xxh3_64_digest(sealed, name_seed(name))
+
+    def open(self, name: str, stored: bytes) -> bytes:
+        sealed = stored[:-CHECKSUM_BYTES]
+        if len(sealed) < HEADER_BYTES or not sealed.startswith(_MAGIC):
+            raise Damaged(name, "it has no snapstore header")
+        # The checksum comes first, so that a flipped bit is not taken for a newer format.
+        if xxhash.xxh3_64_digest(sealed, name_seed(name)) != stored[-CHECKSUM_BYTES:]:
+            raise Damaged(name, "its checksum is wrong")
+        if (version := int.from_bytes(sealed[4:6], "little")) != FORMAT_VERSION:
+            raise Unsupported(
+                f"{name} has format version {version}, and this snapstore reads version "
+                f"{FORMAT_VERSION}; upgrade snapstore"
+            )
+        if not sealed.startswith(self.header):
+            raise Damaged(name, "it is not encrypted as the store is")
+        body = sealed[HEADER_BYTES:]
+        return self._decrypt(name, body) if self.encrypted else body
+
+    def _decrypt(self, name: str, body: bytes) -> bytes:
+        from cryptography.exceptions import InvalidTag
+
+        try:
+            return self.cipher(name, body[:_SALT_BYTES]).decrypt(_ONLY_NONCE, body[_SALT_BYTES:], self.header)
+        except InvalidTag:
+            raise Damaged(name, "it does not decrypt") from None

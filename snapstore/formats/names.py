@@ -1,0 +1,113 @@
+"""Users' names, and the names of objects."""
+
+from snapstore.errors import InvalidInput
+from snapstore.formats.fields import is_hex
+from snapstore.limits import MAX_NAME_BYTES
+
+CONFIG = "config"
+STATE = "collector"
+BRANCHES = "branches/"
+CATALOGUES = "catalogues/"
+DATA = "data/"
+HINTS = "hints/"
+MARKERS = "pending/"
+PACKS = "packs/"
+PINS = "pins/"
+PROBE = "probe/"
+RECORDS = "records/"
+SNAPSHOTS = "snapshots/"
+
+ID_DIGITS = 32
+MARKER_DIGITS = 18
+
+_PLAIN = frozenset(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.")
+_PART_CHARS = 200
+_JOINT = "~/~"
+
+
+def is_id(text: str) -> bool:
+    return len(text) == ID_DIGITS and is_hex(text)
+
+
+def pack_id(marker: str, epoch: int, sequence: int) -> str:
+    """A pack's id says who wrote it, and which collection that writer had last seen."""
+    return f"{marker}{epoch:08x}{sequence:06x}"
+
+
+def marker_of(pack: str) -> str:
+    return pack[:MARKER_DIGITS]
+
+
+def birth_of(pack: str) -> int:
+    return int(pack[MARKER_DIGITS : MARKER_DIGITS + 8], 16)
+
+
+def data_name(pack: str, generation: str) -> str:
+    return f"{DATA}{pack}.{generation}"
+
+
+def id_in(name: str) -> str | None:
+    """Return the id that an object's name starts with, or None for a file that is not ours."""
+    found = name.partition("/")[2].partition(".")[0]
+    return found if is_id(found) else None
+
+
+def _fault(name: str) -> str | None:
+    if not name:
+        return "it is empty"
+    if len(name) > MAX_NAME_BYTES or len(name.encode(errors="replace")) > MAX_NAME_BYTES:
+        return f"it is longer than {MAX_NAME_BYTES} bytes"
+    if any(char < " " or "\x7f" <= char < "\xa0" or "\ud800" <= char <= "\udfff" for char in name):
+        return "it holds a control character, or is not UTF-8"
+    if any(part in ("", ".", "..") for part in name.split("/")):
+        return "a part between slashes is empty, '.' or '..'"
+    return "it holds '~'" if "~" in name else None
+
+
+def _refuse(kind: str, name: str, fault: str | None) -> str:
+    if fault:
+        raise InvalidInput(f"{name[: MAX_NAME_BYTES + 1]!r} cannot name {kind}: {fault}")
+    return name
+
+
+def check_branch(name: str) -> str:
+    reserved = "it would read as a snapshot id" if is_id(name) else None
+    return _refuse(
+        "a branch", name, _fault(name) or reserved or ("it means 'no parent'" if name == "none" else None)
+    )
+
+
+def check_record(name: str) -> str:
+    return _refuse("a record", name, _fault(name))
+
+
+def check_owner(name: str) -> str:
+    return _refuse("an owner", name, None if 0 < len(name) <= MAX_NAME_BYTES else "it is empty or too long")
+
+
+def check_image(name: str) -> str:
+    return _refuse("an image", name, "it holds '/' or '='" if "/" in name or "=" in name else _fault(name))
+
+
+def quote(name: str) -> str:
+    """Spell a user's name in characters that every file system and S3 server keeps.
+
+    No result is a folder of another, which some servers cannot store. A prefix stays a prefix.
+    """
+    text = "".join(
+        chr(byte) if byte in _PLAIN else "," if byte == ord("/") else f"={byte:02x}"
+        for byte in name.encode(errors="replace")
+    )
+    return _JOINT.join(text[at : at + _PART_CHARS] for at in range(0, len(text), _PART_CHARS))
+
+
+def unquote(text: str) -> str | None:
+    """The reverse of `quote`; None for text that it cannot have produced."""
+    first, *escaped = text.replace(_JOINT, "").replace(",", "/").split("=")
+    try:
+        name = b"".join(
+            [first.encode(), *(bytes.fromhex(part[:2]) + part[2:].encode() for part in escaped)]
+        ).decode()
+    except ValueError:
+        return None
+    return name if quote(name) == text and not _fault(name) else None

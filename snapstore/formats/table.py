@@ -1,0 +1,70 @@
+"""A pack's table: the ids in its slots, and the frames of its data object."""
+
+import struct
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+
+from snapstore.formats import names
+from snapstore.formats.envelope import HEADER_BYTES
+from snapstore.kernel.buffers import Bytes
+from snapstore.kernel.packs import Slots
+from snapstore.limits import FRAME_PAGES, ID_BYTES, PACK_SLOTS, PAGE
+
+_HEAD = struct.Struct("<8s8sIHH")
+_MOST_FRAME_BYTES = FRAME_PAGES * PAGE + 1024
+
+
+def encode_table(
+    generation: str,
+    nonce: bytes,
+    thinned: int,
+    live: int,
+    frame_pages: Sequence[int],
+    frame_bytes: Sequence[int],
+    live_ids: Bytes,
+) -> bytes:
+    slots = live.bit_length()
+    return b"".join(
+        (
+            _HEAD.pack(nonce, bytes.fromhex(generation), thinned, slots, len(frame_pages)),
+            live.to_bytes((slots + 7) // 8, "little"),
+            bytes(frame_pages),
+            array("I", frame_bytes).tobytes(),
+            live_ids,
+        )
+    )
+
+
+def renew_table(body: bytes, nonce: bytes, thinned: int = 0) -> bytes:
+    """Return the same slots and frames in other bytes, so that writing them changes the version."""
+    _, generation, before, slots, frames = _HEAD.unpack_from(body)
+    return _HEAD.pack(nonce, generation, max(before, thinned), slots, frames) + body[_HEAD.size :]
+
+
+class Table:
+    """Slots keep their ids for good. Thinning and repair change only which live, and where."""
+
+    def __init__(self, pack: str, body: bytes) -> None:
+        if len(body) < _HEAD.size:
+            raise ValueError("it is too short")
+        _, generation, thinned, slots, frames = _HEAD.unpack_from(body)
+        pages_at = _HEAD.size + (slots + 7) // 8
+        ids_at = pages_at + 5 * frames
+        self.pack = pack
+        self.data_name = names.data_name(pack, generation.hex())
+        self.thinned: int = thinned
+        """The epoch of the collection that last dropped slots from it, or 0."""
+        self.live = int.from_bytes(body[_HEAD.size : pages_at], "little")
+        if slots > PACK_SLOTS or self.live.bit_length() != slots:
+            raise ValueError("its slot count is wrong")
+        if len(body) != ids_at + self.live.bit_count() * ID_BYTES:
+            raise ValueError("its length is wrong")
+        self.frame_pages = body[pages_at : pages_at + frames]
+        lengths = array("I", body[pages_at + frames : ids_at])
+        if max(lengths, default=0) > _MOST_FRAME_BYTES:
+            raise ValueError("a frame is too long")
+        self.offsets = array("I", accumulate(lengths, initial=HEADER_BYTES))
+        """Where each frame starts, then where the last ends. An empty frame's pages were lost."""
+        self.slots = Slots(self.live, self.frame_pages, memoryview(body)[ids_at:])
+        self.memory_bytes = 20 * slots + 5 * frames + 1024

@@ -1,0 +1,137 @@
+"""Pack numbers, the stored form of locations, and the slots of a pack."""
+
+import threading
+from array import array
+from collections.abc import Iterable
+
+from snapstore.kernel.buffers import Bytes, Words, allocate, checked, ffi, filled, lib, u8, u32, u64
+from snapstore.kernel.locations import sort
+from snapstore.limits import FRAME_PAGES, ID_BYTES, PACK_SLOTS
+
+INDEX_KEY_BYTES = 8
+INDEX_VALUE_BYTES: int = lib.PS_HIT
+_DEAD = (1 << 32) - 1
+_PACK_BIT_BYTES = PACK_SLOTS // 8
+
+
+class PackNumbers:
+    """Short numbers for pack ids. Locations mean something only beside the one that made them."""
+
+    def __init__(self) -> None:
+        handle = lib.ps_packs_new()
+        if not handle:
+            raise MemoryError
+        self._handle = ffi.gc(handle, lib.ps_packs_free)
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        with self._lock:
+            return int(lib.ps_packs_count(self._handle))
+
+    def number(self, pack: str) -> int:
+        with self._lock:
+            number: int = lib.ps_packs_number(self._handle, bytes.fromhex(pack))
+        if not number:
+            raise MemoryError
+        return number
+
+    def pack(self, number: int) -> str:
+        with self._lock:
+            return str(ffi.buffer(lib.ps_packs_id(self._handle, number), ID_BYTES)[:].hex())
+
+    def encode(self, locations: Words) -> bytes:
+        out = allocate(lib.ps_runs_bound(len(locations)))
+        with self._lock:
+            length = lib.ps_runs_encode(self._handle, u64(locations), len(locations), u8(out))
+        return bytes(out[: checked(length)])
+
+    def decode(self, runs: Bytes, count: int, *, allow_unchanged: bool = False) -> Words:
+        """Return exactly `count` locations, or raise ValueError."""
+        out = filled(count)
+        with self._lock:
+            checked(lib.ps_runs_decode(self._handle, u8(runs), len(runs), allow_unchanged, u64(out), count))
+        return out
+
+    def candidates(self, hits: bytes, locations: Words) -> Words:
+        """Turn one index value for each unknown page into a candidate location for every page."""
+        out = filled(len(locations))
+        with self._lock:
+            checked(lib.ps_candidates(self._handle, hits, u64(locations), len(locations), u64(out)))
+        return out
+
+
+def index_entries(packs: Iterable[tuple[str, Bytes]]) -> memoryview:
+    """Return the index's keys and values for (pack, ids by slot) pairs, end to end and sorted."""
+    numbers = PackNumbers()
+    keys, locations = filled(0), filled(0)
+    for pack, ids in packs:
+        slots = len(ids) // ID_BYTES
+        some_keys, some_locations = filled(slots), filled(slots)
+        live = lib.ps_index_pairs(u8(ids), slots, numbers.number(pack), u64(some_keys), u64(some_locations))
+        keys += some_keys[:live]
+        locations += some_locations[:live]
+    sort(keys, locations)
+    out = allocate(len(keys) * (INDEX_KEY_BYTES + INDEX_VALUE_BYTES))
+    lib.ps_index_entries(numbers._handle, u64(keys), u64(locations), len(keys), u8(out))
+    return out
+
+
+class SlotMarks:
+    """A bit for each slot of each numbered pack."""
+
+    def __init__(self, numbers: PackNumbers) -> None:
+        self._numbers = numbers
+        self._bits = bytearray()
+
+    def mark(self, locations: Words) -> None:
+        self._bits += bytes((len(self._numbers) + 1) * _PACK_BIT_BYTES - len(self._bits))
+        lib.ps_mark(u64(locations), len(locations), u8(self._bits))
+
+    def by_pack(self) -> dict[str, int]:
+        """Return the marked slots of each pack that has any, as the bits of a number."""
+        marked = {}
+        for start in range(_PACK_BIT_BYTES, len(self._bits), _PACK_BIT_BYTES):
+            if bits := int.from_bytes(self._bits[start : start + _PACK_BIT_BYTES], "little"):
+                marked[self._numbers.pack(start // _PACK_BIT_BYTES)] = bits
+        return marked
+
+
+class Slots:
+    """The id in each slot of a pack, and the frame that holds its page."""
+
+    def __init__(self, live: int, frame_pages: bytes, live_ids: Bytes) -> None:
+        """Raise ValueError unless the frames and the ids account for exactly the live slots."""
+        self.count = live.bit_length()
+        self.ids = allocate(self.count * ID_BYTES)
+        self._places = u32(array("I", (0,)) * self.count)
+        bits = live.to_bytes((self.count + 7) // 8, "little")
+        checked(
+            lib.ps_table_expand(
+                *(bits, self.count, frame_pages, len(frame_pages)),
+                *(u8(live_ids), len(live_ids) // ID_BYTES, self._places, u8(self.ids)),
+            )
+        )
+
+    def place(self, slot: int) -> tuple[int, int] | None:
+        """Return a live slot's frame, and its page in that frame."""
+        place: int = self._places[slot] if slot < self.count else _DEAD
+        return None if place == _DEAD else divmod(place, FRAME_PAGES)
+
+    def spread_ids(self, locations: Words, targets: Words, out: Bytes) -> None:
+        """Copy the ids of locations that `plan` accepted to their target places in `out`."""
+        lib.ps_slot_ids(u8(self.ids), u64(locations), len(locations), u64(targets), u8(out))
+
+    def plan(self, locations: Words) -> tuple[Words, Words]:
+        """For sorted locations, return the frames needed and where each one's locations end.
+
+        Raises ValueError if a slot is dead.
+        """
+        frames, ends = filled(len(locations)), filled(len(locations))
+        count = lib.ps_plan_frames(
+            self._places, self.count, u64(locations), len(locations), u64(frames), u64(ends)
+        )
+        return frames[: checked(count)], ends[:count]
+
+    def pick(self, frame: bytes, locations: Words, targets: Words, out: Bytes) -> None:
+        """Copy pages that `plan` placed in this decoded frame to their target pages of `out`."""
+        lib.ps_pick(frame, self._places, u64(locations), len(locations), u64(targets), u8(out))

@@ -1,0 +1,1 @@
+"""Reading: from a snapshot, through its maps and packs, to exact bytes."""

@@ -1,0 +1,1 @@
+"""What refers to snapshots: branches, pins, and the handshake that keeps them safe from gc."""

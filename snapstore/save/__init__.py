@@ -1,0 +1,1 @@
+"""Saving: from files, through hashing and dedup, to packs, a snapshot and a branch."""

@@ -1,0 +1,70 @@
+"""Copying a snapshot to another store. Page ids are keyed by store, so pages are hashed again."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+
+from snapstore.errors import NotFound
+from snapstore.formats.branch import Branch
+from snapstore.formats.snapshot import Manifest, link_of
+from snapstore.kernel.buffers import Words
+from snapstore.read.compare import changed_pages
+from snapstore.read.image import planned
+from snapstore.read.maps import Map
+from snapstore.read.snapshot import Snapshot, View
+from snapstore.refs.branches import check_epoch
+from snapstore.refs.handshake import until_not_aborted
+from snapstore.refs.node import Node
+from snapstore.results import Progress
+from snapstore.save.publish import Draft, Written, publish
+from snapstore.save.sources import MapSource, Source
+
+_PREFETCH_PAGES = 1 << 15
+
+
+def copy(view: View, target: Node, name: str, progress: Progress | None) -> Written:
+    def allow(branch: Branch) -> None:
+        check_epoch(name, branch, None)
+
+    def attempt() -> Written:
+        seen = target.branches.read(name)
+        link = view.manifest.link
+        if seen.branch.head == link.id:
+            return Written()
+        allow(seen.branch)
+        parent = target.snapshots.read(link.parent)[0] if link.parent else None
+        link = link._replace(depth=link_of(parent).depth + 1 if parent else 0)
+        with ExitStack() as stack:
+            # If the source has the target's head too, only what changed since is read.
+            shared = None
+            if seen.branch.head:
+                with suppress(NotFound):
+                    shared = stack.enter_context(closing(View(view.node, seen.branch.head, view.pages)))
+            base = shared.manifest.link.id if shared else None
+            draft = Draft(link, view.manifest.labels, base, partial(_sources, view, shared))
+            return publish(target, seen, draft, allow, progress, may_exist=True)
+
+    written = until_not_aborted(attempt)
+    if working_set := Snapshot(view).working_set():
+        with Snapshot(View(target, view.manifest.link.id)) as copied:
+            copied.save_working_set(working_set)
+    return written
+
+
+def _sources(view: View, shared: View | None, _: Manifest | None) -> dict[str, Source]:
+    sources: dict[str, Source] = {}
+    for name, image in view.manifest.images.items():
+        old = shared.manifest.images.get(name) if shared else None
+        page_map = view.map(name)
+        if shared and old and old.size == image.size:
+            sources[name] = MapSource(
+                page_map, partial(changed_pages, shared.map(name), page_map), is_delta=True
+            )
+        else:
+            sources[name] = MapSource(page_map, partial(_stored_pages, page_map), is_delta=False)
+    return sources
+
+
+def _stored_pages(page_map: Map) -> Iterator[Words]:
+    for numbers, _ in planned(page_map.scan()):
+        yield from (numbers[at : at + _PREFETCH_PAGES] for at in range(0, len(numbers), _PREFETCH_PAGES))

@@ -1,0 +1,130 @@
+"""Making a snapshot durable: its packs, then its object, then its branch."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from snapstore.errors import Damaged, NotFound
+from snapstore.formats.branch import Branch, Line
+from snapstore.formats.frames import STORE_LEVEL
+from snapstore.formats.snapshot import Link, Manifest
+from snapstore.local.index import open_index
+from snapstore.read.hints import first_working_set, inherited_hints
+from snapstore.read.pages import Pages
+from snapstore.refs.branches import Aborted, Seen, check_fence
+from snapstore.refs.handshake import Pending
+from snapstore.refs.moves import moved
+from snapstore.refs.node import Node
+from snapstore.results import Progress
+from snapstore.save.dedup import Dedup
+from snapstore.save.gather import EVERY_DEPTH
+from snapstore.save.images import ImageWriter, check_deltas
+from snapstore.save.packer import Packer
+from snapstore.save.sources import Source
+
+
+class Draft(NamedTuple):
+    link: Link
+    labels: dict[str, str]
+    base: str | None
+    """What deltas apply to and pages are first compared with: the parent, except in a copy."""
+    sources: Callable[[Manifest | None], Mapping[str, Source]]
+    """Given the base."""
+    inherited: Line | None = None
+    """The parent's line, when the branch takes it up with this snapshot."""
+
+
+class Written(NamedTuple):
+    read_pages: int = 0
+    new_pages: int = 0
+    new_bytes: int = 0
+
+
+def publish(
+    node: Node,
+    seen: Seen,
+    draft: Draft,
+    allow: Callable[[Branch], None],
+    progress: Progress | None = None,
+    *,
+    may_exist: bool = False,
+) -> Written:
+    """Write a snapshot and make it the branch's head, if `allow` accepts the branch at that moment.
+
+    A flush or a copy brings its own id, so the snapshot `may_exist`, whole or as a stub.
+    """
+    link = draft.link
+    existing, version = node.snapshots.read(link.id) if may_exist else (None, None)
+    if existing:
+        link = existing.link if isinstance(existing, Manifest) else existing
+
+    def advance(branch: Branch) -> Branch:
+        if may_exist and branch.head == link.id:
+            return branch
+        allow(branch)
+        if branch.line and branch.head == link.parent and branch.line.depth + 1 == link.depth:
+            return branch._replace(
+                line=Line.to(link.id, link.depth, branch.line.holds), time=node.host.time()
+            )
+        line = Line.to(link.id, link.depth, draft.inherited.holds if draft.inherited else ())
+        return moved(seen.name, branch, line, node.host.time())
+
+    with node.handshake.pending([seen], link) as pending:
+        if draft.inherited:
+            pending.rescue(draft.inherited)
+        if not isinstance(existing, Manifest):
+            try:
+                return _write(node, pending, seen, draft._replace(link=link), version, advance, progress)
+            except Damaged:
+                # Once gc has aborted a writer, it is free to remove what that writer was reading.
+                check_fence(node.branches.read(seen.name), seen.branch.fence)
+                raise
+        try:
+            pending.adopt(Line.to(link.id, link.depth))
+        except NotFound:
+            node.snapshots.stub(link.id, existing.writer)
+            raise Aborted(f"gc was removing snapshot {link.id}; run this again") from None
+        pending.commit(seen, advance)
+        return Written()
+
+
+def _write(
+    node: Node,
+    pending: Pending,
+    seen: Seen,
+    draft: Draft,
+    stub_version: str | None,
+    advance: Callable[[Branch], Branch],
+    progress: Progress | None,
+) -> Written:
+    base = pending.secure(draft.base) if draft.base else None
+    sources = draft.sources(base)
+    check_deltas(sources, base)
+    hints = node.objects.start(lambda: inherited_hints(node, base) if base else ())
+    gathering = base and draft.link.depth % EVERY_DEPTH == 0
+    working_set = first_working_set(node, (base.link.id, *base.hints)) if base and gathering else {}
+    pages = Pages(node)
+    packer = Packer(
+        node.objects, node.object_cache, pages.numbers, pending.id, pending.state.epoch, STORE_LEVEL
+    )
+    with open_index(node.cache) as index:
+        dedup = Dedup(node, pending.state, pages, index)
+        try:
+            if base:
+                dedup.learn_base(base)
+            else:
+                dedup.learn_store()
+            images = ImageWriter(node, pages, packer, dedup).write(sources, base, working_set, progress)
+        except BaseException:
+            packer.abandon()
+            raise
+        manifest = Manifest(draft.link, pending.id, seen.name, draft.labels, hints.result(), images)
+        manifest_bytes = pending.write_snapshot(manifest, stub_version)
+        # The packs are there to stay now, so the index can learn them while the branch is written.
+        teaching = node.host.submit("compute", dedup.teach, packer.private, draft.link.id)
+        try:
+            pending.commit(seen, advance)
+        finally:
+            teaching.result()
+    return Written(
+        sum(source.pages for source in sources.values()), packer.new_pages, packer.new_bytes + manifest_bytes
+    )

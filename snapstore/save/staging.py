@@ -1,0 +1,182 @@
+"""Staged saves: into the spool now, and from there to the store."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+import xxhash
+
+from snapstore.errors import Conflict, NoSpace, NotFound, SnapstoreError
+from snapstore.formats import names
+from snapstore.formats.branch import Branch
+from snapstore.formats.frames import SPOOL_LEVEL
+from snapstore.formats.snapshot import Link, Manifest
+from snapstore.kernel.buffers import Words, filled
+from snapstore.kernel.locations import UNCHANGED, ZERO, differing
+from snapstore.limits import MAX_STAGED, SEGMENT_PAGES
+from snapstore.local.spool import Staged
+from snapstore.read.maps import Map, batches
+from snapstore.read.packs import Packs
+from snapstore.read.pages import Pages
+from snapstore.refs.branches import Aborted, check_epoch
+from snapstore.refs.handshake import until_not_aborted
+from snapstore.refs.moves import inherited_line
+from snapstore.refs.node import Node
+from snapstore.refs.revs import Resolved
+from snapstore.results import Flushed, Progress
+from snapstore.save.direct import check_unmoved
+from snapstore.save.images import ImageWriter, check_deltas
+from snapstore.save.packer import Packer
+from snapstore.save.publish import Draft, Written, publish
+from snapstore.save.request import Request
+from snapstore.save.sources import MapSource, Source
+
+
+def stage(node: Node, request: Request, progress: Progress | None) -> tuple[Link, Written]:
+    """On top of another staged snapshot this makes no request, so it works while the store is down."""
+    spool, name = node.spool, request.branch
+    queue = spool.entries(name)
+    if len(queue) >= MAX_STAGED:
+        raise NoSpace(f"branch {name!r} has {MAX_STAGED} staged snapshots, the limit; flush them")
+    head: str | None = queue[-1].id if queue else None
+    if not queue:
+        branch = node.branches.read(name).branch
+        check_epoch(name, branch, request.epoch)
+        head = branch.head
+    chosen = request.choose_parent(node, head)
+    parent_id, snapshot = chosen.id if chosen else None, node.host.random(16).hex()
+    try:
+        with ExitStack() as held:
+            with spool.lock():
+                spool.create(snapshot, parent_id, held)
+                staged_parent = spool.find(parent_id) if parent_id else None
+            parent = staged_parent.manifest if staged_parent else None
+            if parent_id and not parent:
+                parent = node.pins.pin(parent_id, snapshot)
+            link = Link(snapshot, parent_id, parent.link.depth + 1 if parent else 0, node.host.time())
+            manifest, written = _spool_images(node, request, link, parent, progress)
+            with spool.lock():
+                if (rivals := spool.entries(name)) and rivals[-1].id != head:
+                    raise Conflict(f"another save staged {rivals[-1].id} on branch {name!r} first")
+                spool.commit(Staged(manifest, head, request.epoch, queue[-1].chain if queue else snapshot))
+    except BaseException:
+        _sweep(node)
+        raise
+    return link, written
+
+
+def _spool_images(
+    node: Node, request: Request, link: Link, parent: Manifest | None, progress: Progress | None
+) -> tuple[Manifest, Written]:
+    sources = request.sources(parent)
+    check_deltas(sources, parent)
+    writer, pages = link.id[: names.MARKER_DIGITS], Pages(node)
+    room_bytes = node.spool.limit_bytes - node.spool.used_bytes()
+    packer = Packer(
+        node.spool.objects(link.id, link.parent), None, pages.numbers, writer, 0, SPOOL_LEVEL, room_bytes
+    )
+    try:
+        images = ImageWriter(node, pages, packer, None).write(sources, parent, {}, progress)
+    except BaseException:
+        packer.abandon()
+        raise
+    written = Written(sum(source.pages for source in sources.values()), packer.new_pages, packer.new_bytes)
+    return Manifest(link, writer, request.branch, request.labels, (), images), written
+
+
+def flush(node: Node, branch: str | None) -> list[Flushed]:
+    flushed = []
+    for name in dict.fromkeys(entry.manifest.branch for entry in node.spool.entries(branch)):
+        with _branch_lock(node, name):
+            flushed += [_flush_one(node, entry) for entry in node.spool.entries(name)]
+    _sweep(node)
+    return flushed
+
+
+def discard(node: Node, branch: str) -> None:
+    with _branch_lock(node, branch), node.spool.lock():
+        for entry in reversed(node.spool.entries(branch)):
+            node.spool.retire(entry)
+    _sweep(node)
+
+
+def _branch_lock(node: Node, branch: str) -> ExitStack:
+    # A fixed set of lock files, since there is no safe moment to remove one.
+    return node.spool.lock(f"flush-{xxhash.xxh3_64_hexdigest(branch.encode())[:2]}")
+
+
+def _sweep(node: Node) -> None:
+    with suppress(SnapstoreError):  # What is left waits for the next flush.
+        node.spool.sweep(node.pins.release)
+
+
+def _flush_one(node: Node, staged: Staged) -> Flushed:
+    def attempt() -> Flushed:
+        name = staged.manifest.branch
+        try:
+            flushed = Flushed(staged.id, name, None, _publish(node, staged, name).new_bytes)
+        except Aborted:
+            raise
+        except Conflict:
+            rescue = f"rescue/{name.encode()[:160].decode(errors='ignore')}-{staged.chain[:8]}"
+            flushed = Flushed(staged.id, rescue, name, _publish(node, staged, rescue).new_bytes)
+        try:
+            _hand_over(node, staged)
+        except NotFound:
+            raise Aborted(f"snapshot {staged.id} was collected while it was flushed; flush again") from None
+        return flushed
+
+    return until_not_aborted(attempt)
+
+
+def _publish(node: Node, staged: Staged, name: str) -> Written:
+    manifest = staged.manifest
+    link, seen = manifest.link, node.branches.read(name)
+
+    def allow(branch: Branch) -> None:
+        if name == manifest.branch:
+            check_unmoved(name, branch, staged.expected_head, staged.epoch)
+
+    def sources(_: Manifest | None) -> dict[str, Source]:
+        pages = Pages(node)
+        pages.add_spooled(manifest.writer, Packs(node.spool.objects(link.id, link.parent), None, node.tables))
+        return {image: _spooled(Map(pages, manifest, image)) for image in manifest.images}
+
+    if seen.branch.head == link.id:
+        return Written()
+    allow(seen.branch)
+    starts_line = link.parent and seen.branch.head != link.parent
+    inherited = inherited_line(node, Resolved(link.parent, None)) if link.parent and starts_line else None
+    return publish(
+        node, seen, Draft(link, manifest.labels, link.parent, sources, inherited), allow, may_exist=True
+    )
+
+
+def _spooled(page_map: Map) -> MapSource:
+    over_parent = page_map.stored.over_parent
+
+    def written() -> Iterator[Words]:
+        for indexes in batches(page_map.own_occupied()):
+            numbers = filled(0)
+            for index, segment in zip(indexes, page_map.own_segments(indexes), strict=True):
+                numbers += differing(
+                    segment, filled(len(segment), UNCHANGED if over_parent else ZERO), index * SEGMENT_PAGES
+                )
+            yield numbers
+
+    return MapSource(page_map, written, is_delta=over_parent)
+
+
+def _hand_over(node: Node, staged: Staged) -> None:
+    """Retire a flushed snapshot, once each child staged on it has its own pin on it."""
+    pinned: set[str] = set()
+    while True:
+        with node.spool.lock():
+            children = [
+                child for child, parent in node.spool.folders() if parent == staged.id and child not in pinned
+            ]
+            if not children:
+                node.spool.retire(staged)
+                return
+        for child in children:
+            node.pins.pin(staged.id, child)
+            pinned.add(child)

@@ -1,0 +1,409 @@
+"""`Store`: every verb of the engine.
+
+The methods import what they use, so that a command such as `list` does not pay for the rest.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING, Any, Self
+
+from snapstore.backends.objects import create_config, read_config
+from snapstore.backends.opening import open_backend
+from snapstore.errors import Conflict, Damaged, InvalidInput, NotAStore, NotFound, WrongKey
+from snapstore.formats import names
+from snapstore.host import Host
+from snapstore.limits import PAGE
+from snapstore.refs import history, moves
+from snapstore.refs.node import Node
+from snapstore.refs.records import Records
+from snapstore.refs.revs import Resolved, resolve
+from snapstore.results import (
+    BranchInfo,
+    Collected,
+    Copied,
+    Delta,
+    Flushed,
+    ImageDiff,
+    LogEntry,
+    Progress,
+    Repaired,
+    Restored,
+    Saved,
+    SnapshotInfo,
+    Stats,
+    StrPath,
+    Verified,
+)
+from snapstore.settings import expand, settle
+
+if TYPE_CHECKING:
+    from snapstore.backends.protocol import Backend
+    from snapstore.read.snapshot import Snapshot, View
+
+
+class Store:
+    """A directory or `s3://bucket/prefix` of snapshots. Safe to share between threads.
+
+    A REV is a branch, a snapshot id or a unique prefix of one, or either followed by `~N`.
+    A branch that has an owner takes changes only with that owner's `epoch`.
+    """
+
+    def __init__(
+        self,
+        location: StrPath | Backend,
+        *,
+        cache: StrPath | None = None,
+        cache_size: int | str | None = None,
+        spool: StrPath | None = None,
+        spool_size: int | str | None = None,
+        key: str | bytes | None = None,
+    ) -> None:
+        """Make no request yet. Options that are left out come from the environment, or default."""
+        self._settings = settle(cache, cache_size, spool, spool_size, key)
+        self._owns_backend = isinstance(location, str | os.PathLike)
+        self.backend: Backend = (
+            open_backend(location) if isinstance(location, str | os.PathLike) else location
+        )
+        self.location = self.backend.location
+        self.records = Records(lambda: self._connect().objects)
+        self._host = Host()
+        self._node: Node | None = None
+        self._lock = threading.Lock()
+
+    @classmethod
+    def init(
+        cls, location: StrPath | Backend, *, encrypt: bool = False, exist_ok: bool = False, **options: Any
+    ) -> Self:
+        """Create a store and return it. `options` are those of the constructor."""
+        store = cls(location, **options)
+        try:
+            store._create(encrypt=encrypt, exist_ok=exist_ok)
+        except BaseException:
+            store.close()
+            raise
+        return store
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._host.close()
+        if self._owns_backend:
+            self.backend.close()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's options as they were settled, to open the same node in another process."""
+        return self._settings._asdict()
+
+    @property
+    def encrypted(self) -> bool:
+        return self._connect().objects.sealer.encrypted
+
+    def save(
+        self,
+        branch: str,
+        images: Mapping[str, StrPath | Delta],
+        *,
+        diff: Collection[str] = (),
+        parent: str | None = None,
+        keep: Collection[str] = (),
+        drop: Collection[str] = (),
+        labels: Mapping[str, str] | None = None,
+        stage: bool = False,
+        epoch: int | None = None,
+        progress: Progress | None = None,
+    ) -> Saved:
+        """Save images as the branch's next snapshot: durable on return or, with `stage`, safe on this node.
+
+        The files of the images in `diff` are Diffs, in which a hole means unchanged. Those and `Delta`s
+        need `parent`: the branch's head, or "none" for zeros. Each image of the parent must be saved,
+        kept or dropped.
+        """
+        from snapstore.save import direct, staging
+        from snapstore.save.request import NO_PARENT, Request
+
+        started = time.perf_counter()
+        with ExitStack() as files:
+            request = Request(branch, images, diff, parent, keep, drop, labels or {}, epoch, files)
+            node = self._connect(
+                create=not self.backend.remote and parent in (None, NO_PARENT) and not (keep or drop)
+            )
+            if not stage:
+                self._flush_first(branch)
+            if parent and parent != NO_PARENT and node.spool.folders():
+                under = node.spool.find(resolve(node, parent).id)
+                if under and under.manifest.branch != branch:
+                    self.flush(under.manifest.branch)
+            link, written = (staging.stage if stage else direct.save)(node, request, progress)
+        counts = (written.read_pages * PAGE, written.new_pages, written.new_bytes)
+        return Saved(link.id, branch, link.parent, stage, *counts, time.perf_counter() - started)
+
+    def flush(self, branch: str | None = None) -> builtins.list[Flushed]:
+        """Make this node's staged snapshots durable. One whose branch has moved goes to a rescue branch."""
+        if not (node := self._connect()).spool.folders():
+            return []
+        from snapstore.save.staging import flush
+
+        return flush(node, branch)
+
+    def open(self, rev: str) -> Snapshot:
+        """Pin a snapshot and read it lazily."""
+        from snapstore.read.snapshot import Snapshot
+
+        return Snapshot(self._view(rev))
+
+    def restore(
+        self,
+        rev: str,
+        files: Mapping[str, StrPath] | None = None,
+        *,
+        into: StrPath | None = None,
+        progress: Progress | None = None,
+    ) -> Restored:
+        """Write the named images to `files`, or all of them `into` a folder, exact and sparse."""
+        from snapstore.read.restore import restore
+
+        if bool(files) == (into is not None):
+            raise InvalidInput("restore needs either files for some images or a folder for all")
+        started = time.perf_counter()
+        with closing(self._view(rev)) as view:
+            paths = {name: expand(path) for name, path in (files or {}).items()}
+            if into is not None:
+                try:
+                    os.makedirs(folder := expand(into), exist_ok=True)
+                except OSError as error:
+                    raise InvalidInput(f"cannot restore into {os.fspath(into)}: {error.strerror}") from None
+                paths = {name: os.path.join(folder, name) for name in view.manifest.images}
+            written = restore(view, paths, progress)
+        return Restored(view.manifest.link.id, paths, written, time.perf_counter() - started)
+
+    def resolve(self, rev: str) -> str:
+        """Return the id of the snapshot that a REV names."""
+        node = self._connect()
+        found = resolve(node, rev)
+        if not (found.branch and found.branch.head == found.id) and not node.spool.find(found.id):
+            node.snapshots.live(found.id)
+        return found.id
+
+    def fork(self, rev: str, *branches: str) -> str:
+        """Start new branches at a snapshot, and return its id. They retain its history too."""
+        target = self._durable(rev)
+        moves.fork(self._connect(), target, branches)
+        return target.id
+
+    def rollback(self, branch: str, rev: str, *, epoch: int | None = None) -> str:
+        """Make any snapshot the branch's head, and return its id. The old head stays, as abandoned."""
+        self._flush_first(branch)
+        target = self._durable(rev)
+        moves.rollback(self._connect(), branch, target, epoch)
+        return target.id
+
+    def list(self, prefix: str = "") -> builtins.list[BranchInfo]:
+        node = self._connect()
+        staged = [entry for entry in node.spool.entries() if entry.manifest.branch.startswith(prefix)]
+        return history.describe_branches(node.branches.all(prefix), staged)
+
+    def branch(self, name: str) -> BranchInfo:
+        node = self._connect()
+        staged = node.spool.entries(name)
+        for found in history.describe_branches([node.branches.read(name)], staged):
+            return found
+        raise NotFound(f"there is no branch {name!r}")
+
+    def log(self, branch: str, *, limit: int | None = None) -> builtins.list[LogEntry]:
+        """Return a branch's history, newest first, with what rollbacks abandoned."""
+        if limit is not None and limit < 0:
+            raise InvalidInput(f"cannot show {limit} snapshots")
+        return history.log(self._connect(), branch, limit)
+
+    def show(self, rev: str) -> SnapshotInfo:
+        from snapstore.read.snapshot import describe
+
+        node = self._connect()
+        snapshot = resolve(node, rev).id
+        if not node.spool.find(snapshot):
+            return describe(node.snapshots.live(snapshot))
+        with self.open(snapshot) as opened:
+            return opened.info
+
+    def diff(self, old: str, new: str) -> dict[str, ImageDiff]:
+        """Return, by image, the pages that differ. It reads no page's content."""
+        from snapstore.read.compare import diff
+        from snapstore.read.snapshot import View
+
+        with closing(self._view(old)) as before, closing(View(before.node, new, before.pages)) as after:
+            return diff(before, after)
+
+    def stats(self) -> Stats:
+        from snapstore.collect.stats import stats
+
+        return stats(self._connect())
+
+    def delete(self, target: str, *, epoch: int | None = None) -> None:
+        """Delete a branch and what this node has staged on it, or have all branches release a snapshot."""
+        node = self._connect()
+        if "~" not in target and not names.is_id(target.lower()):
+            staged = node.spool.entries(target)
+            try:
+                node.branches.delete(target, epoch)
+                deleted = True
+            except NotFound:
+                deleted = False
+            if staged:
+                from snapstore.save.staging import discard
+
+                discard(node, target)
+            if deleted or staged:
+                return
+        history.delete_snapshot(node, self._durable(target).id, epoch)
+
+    def forget(
+        self,
+        branch: str,
+        *,
+        keep_last: int | None = None,
+        keep_within: float | str | None = None,
+        keep: Collection[str] = (),
+        epoch: int | None = None,
+    ) -> builtins.list[str]:
+        """Release the branch's hold on all but its head and what the options keep. Return those ids."""
+        from snapstore.units import parse_age
+
+        age_s = None if keep_within is None else parse_age(keep_within)
+        node = self._connect()
+        kept = {resolve(node, rev).id for rev in ([keep] if isinstance(keep, str) else keep)}
+        return history.forget(node, branch, keep_last, age_s, kept, epoch)
+
+    def pin(self, rev: str) -> str:
+        """Keep a snapshot, whatever happens to its branches, until `unpin`. Return its id."""
+        return self._connect().pins.pin(self._durable(rev).id).link.id
+
+    def unpin(self, rev: str, *, force: bool = False) -> str:
+        """Release what `pin` kept. `force` also releases the pins of staged snapshots, for a lost node."""
+        node = self._connect()
+        snapshot = resolve(node, rev).id
+        node.pins.unpin(snapshot, force=force)
+        return snapshot
+
+    def take_over(self, branch: str, owner: str, *, expect: int | None = None) -> int:
+        """Become a branch's only writer, if its epoch is still `expect`. Return the new epoch."""
+        return self._connect().branches.take_over(branch, owner, expect)
+
+    def release(self, branch: str, epoch: int) -> None:
+        self._connect().branches.release(branch, epoch)
+
+    def gc(self, *, dry_run: bool = False, patience_s: float = 60) -> Collected:
+        """Free what nothing holds. A writer that shows no sign of life for `patience_s` is aborted."""
+        from snapstore.collect.collector import collect
+
+        return collect(self._connect(), dry_run=dry_run, patience_s=patience_s)
+
+    def verify(self, rev: str | None = None, *, progress: Progress | None = None) -> Verified:
+        """Check every byte of the store, or of one snapshot's packs. Later saves avoid what is damaged."""
+        from snapstore.collect.verify import verify
+
+        return verify(self._connect(), None if rev is None else self._durable(rev).id, progress)
+
+    def repair(self) -> Repaired:
+        """Mend what this node's cache, or another copy of a page in the store, can supply."""
+        from snapstore.collect.repair import repair
+
+        return repair(self._connect())
+
+    def copy(
+        self, rev: str, to: Store | StrPath, *, branch: str | None = None, progress: Progress | None = None
+    ) -> Copied:
+        """Make a snapshot, under its own id, the head of a branch in another store."""
+        from snapstore.save.copy import copy
+
+        with ExitStack() as stack:
+            view = stack.enter_context(closing(self._view(rev)))
+            start = rev.partition("~")[0]
+            if branch is None:
+                by_id = names.is_id(start.lower()) or not any(
+                    found.name == start for found in self.list(start)
+                )
+                branch = view.manifest.branch if by_id else start
+            target = to if isinstance(to, Store) else stack.enter_context(self._sibling(to))
+            node = target._connect(create=not target.backend.remote)
+            target._flush_first(names.check_branch(branch))
+            try:
+                return Copied(view.manifest.link.id, branch, copy(view, node, branch, progress).new_bytes)
+            except Damaged as error:
+                raise view.explain(error) from None
+
+    def bench(self, files: Sequence[StrPath], **options: Any) -> Any:
+        """Measure throughput and dedup on these images, in a scratch store beside this one."""
+        from importlib import import_module
+
+        return import_module("snapstore.bench").run(self, files, **options)
+
+    def _connect(self, *, create: bool = False) -> Node:
+        with self._lock:
+            if self._node is None:
+                config = read_config(self.backend)
+                if config is None and create:
+                    # With a key in the environment, a plain store is never what was meant.
+                    config = create_config(self.backend, self._settings.key) or read_config(self.backend)
+                if config is None:
+                    raise NotAStore(f"{self.location} is not a snapstore store; `snapstore init` creates one")
+                self._node = Node(self.backend, config, self._settings, self._host)
+            return self._node
+
+    def _create(self, *, encrypt: bool, exist_ok: bool) -> None:
+        key = self._settings.key
+        if encrypt and key is None:
+            raise WrongKey(
+                "an encrypted store needs a key or passphrase in SNAPSTORE_KEY or SNAPSTORE_KEY_FILE"
+            )
+        if not read_config(self.backend):
+            if key is not None and not encrypt:
+                raise InvalidInput(
+                    "a key is given, but encryption was not asked for; ask for it, or drop the key"
+                )
+            if self.backend.remote:
+                from snapstore.backends.probe import probe
+
+                probe(self.backend)
+            if create_config(self.backend, key):
+                return
+        if not exist_ok:
+            raise Conflict(f"{self.location} is already a store")
+        self._connect()
+
+    def _sibling(self, location: StrPath) -> Store:
+        """Open another store as this node, with this store's key unless that one is plain."""
+        other = Store(location, **self.options)
+        with suppress(NotAStore):
+            if (config := read_config(other.backend)) and config.salt is None:
+                other._settings = other._settings._replace(key=None)
+        return other
+
+    def _view(self, rev: str) -> View:
+        from snapstore.read.snapshot import View
+
+        return View(self._connect(), rev)
+
+    def _flush_first(self, branch: str) -> None:
+        for flushed in self.flush(branch):
+            if flushed.rescued_from:
+                raise Conflict(
+                    f"branch {branch!r} has moved; what was staged on it is now on {flushed.branch!r}"
+                )
+
+    def _durable(self, rev: str) -> Resolved:
+        node = self._connect()
+        found = resolve(node, rev)
+        if staged := node.spool.find(found.id):
+            self.flush(staged.manifest.branch)
+        return found
