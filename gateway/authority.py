@@ -73,6 +73,8 @@ class Authority:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         context.options |= ssl.OP_NO_RENEGOTIATION
+        # Tickets would save nothing on this short hop, and trip clients that read and write on two threads.
+        context.num_tickets = 0
         # `ssl` loads keys only from a path. This one is on no disk.
         with open(os.memfd_create("leaf"), "wb", buffering=0) as file:
             file.write(self.issue(host))

@@ -5,7 +5,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from ipaddress import IPv4Address
-from ssl import SSLContext
+from ssl import SSLContext, SSLError
 
 from gateway.addresses import PLACEHOLDERS
 from gateway.errors import Refused, Unreachable
@@ -13,7 +13,7 @@ from gateway.gate import Gate
 from gateway.nameserver import serve_stream
 from gateway.namespace import DNS_PORT, original_destination
 from gateway.opening import Opening, Protocol, read_opening
-from gateway.policy import Request, named
+from gateway.policy import Request
 from gateway.proxy import Conversation
 from gateway.rules import Action
 from gateway.stream import Stream, relay
@@ -44,8 +44,14 @@ async def serve(gate: Gate, connection: socket.socket) -> None:
         await _tunnel(gate, connection, aimed, claimed)
         return
     context = gate.around.authority.context(claimed or address) if opening.protocol is Protocol.TLS else None
-    async with _accepted(connection, context) as guest:
-        await Conversation(gate, guest, aimed, opening).run()
+    try:
+        async with _accepted(connection, context) as guest:
+            await Conversation(gate, guest, aimed, opening).run()
+    except SSLError as error:
+        reason = (
+            f"TLS with the guest failed ({error.reason}); a client that pins certificates needs passthrough"
+        )
+        gate.record(aimed, Action.DENY, "interception", reason)
 
 
 def _aimed_at(gate: Gate, address: IPv4Address, port: int) -> Request:
@@ -69,9 +75,10 @@ def _passes_through(gate: Gate, aimed: Request, opening: Opening) -> bool:
         return False
     if aimed.host is None:
         return True
-    if opening.protocol is Protocol.HTTP or gate.options.headers_for(aimed.host):
-        return False
-    return decision.passthrough or not named(gate.around.policy, gate.options.rules, aimed.host)
+    # Plain HTTP can always be read, and a credential can be added only to what is read.
+    return (
+        decision.passthrough and opening.protocol is Protocol.TLS and not gate.options.headers_for(aimed.host)
+    )
 
 
 async def _tunnel(gate: Gate, connection: socket.socket, aimed: Request, claimed: str | None = None) -> None:

@@ -12,6 +12,7 @@ from gateway.scrub import Inflater, Scrubber
 from gateway.stream import Stream, relay
 from gateway.websocket import FrameScrubber
 
+_EVENTS_A_TURN = 64
 _END = h11.EndOfMessage()
 _SWITCH = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 _WIDE_CHARSETS = (b"utf-16", b"utf-32", b"utf-7", b"ucs-2", b"ucs-4")
@@ -24,6 +25,7 @@ class Peer:
         self.stream = stream
         self.http = http
         self._queued: list[bytes] = []
+        self._events = 0
 
     def queue(self, event: h11.Event) -> None:
         self._queued += self.http.send_with_data_passthrough(event) or ()
@@ -35,6 +37,10 @@ class Peer:
 
     async def next_event(self, sink: "Peer") -> object:
         """Flushes `sink` before it waits, so nothing that has arrived is kept back."""
+        # A buffer full of one-byte chunks must not keep the loop from other sandboxes.
+        self._events += 1
+        if not self._events % _EVENTS_A_TURN:
+            await asyncio.sleep(0)
         while (event := self.http.next_event()) is h11.NEED_DATA:
             await sink.flush()
             self.http.receive_data(await self.stream.read())
