@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from typing import Self
 
 from snapstore.errors import Damaged, InvalidInput, NotFound, SnapstoreError
@@ -124,7 +123,7 @@ class Snapshot:
     def close(self) -> None:
         self._view.close()
 
-    @cached_property
+    @property
     def info(self) -> SnapshotInfo:
         view = self._view
         if not view.staged:

@@ -1,8 +1,8 @@
 """Finding pages that the store already has: in the base first, then through the index."""
 
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
 
 from snapstore.errors import Damaged
 from snapstore.formats import names
@@ -39,6 +39,8 @@ class Dedup:
         self._state = state
         self._pages = pages
         self._index = index
+        self._catalogue: Catalogue | None = None
+        self._catalogue_lock = threading.Lock()
         self._tables = {True: _Tables(), False: _Tables()}
 
     def learn_base(self, base: Manifest) -> None:
@@ -95,10 +97,6 @@ class Dedup:
                     tables.held_slots += table.slots.count
         return tables.slots.confirm(ids, candidates, locations)
 
-    @cached_property
-    def _catalogue(self) -> Catalogue:
-        return self._node.handshake.catalogue(self._state)
-
     def _readable(self, pack: str) -> Table | None:
         """Enough for a slot that the base uses, since the collector keeps all of those."""
         with suppress(Damaged):
@@ -107,6 +105,8 @@ class Dedup:
 
     def _reusable(self, pack: str) -> Table | None:
         """Return a table only if every slot in it will outlast this save."""
+        with self._catalogue_lock:
+            self._catalogue = self._catalogue or self._node.handshake.catalogue(self._state)
         thinned = self._catalogue.thinned(pack)
         if thinned is None or pack in self._state.condemned_packs:
             return None

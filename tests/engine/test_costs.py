@@ -1,0 +1,86 @@
+"""What must not grow with depth or size, counted in requests."""
+
+import random
+
+import pytest
+
+from tests.support.images import PAGE, page, pages, patched
+
+
+def requests_of(site, action):
+    store = site.hooked()
+    action(store)
+    return store.backend.requests
+
+
+def read_a_page(store):
+    with store.open("main") as snapshot:
+        assert snapshot.image("mem").read(0, PAGE) == page("/0")
+
+
+def test_open_fork_and_rollback_cost_the_same_at_any_depth(bucket):
+    writer, counts = bucket.hooked(), []
+    first = bucket.save(writer, "main", pages(64)).id
+    for more in (2, 60):
+        for step in range(more):
+            head = bucket.save_diff(writer, "main", 64 * PAGE, {1 + step: page(step + more)}).id
+        actions = (
+            read_a_page,
+            lambda s, m=more: s.fork("main", f"fork{m}"),
+            lambda s: s.rollback("main", first),
+        )
+        made = [requests_of(bucket, action) for action in actions]
+        assert not [
+            one
+            for some in made
+            for one in some
+            if one[0] == "list" or (one[0] != "get" and "data/" in one[1])
+        ]
+        counts.append(list(map(len, made)))
+        writer.rollback("main", head)
+    assert counts[0] == counts[1]
+
+
+def test_a_delta_save_never_lists_and_takes_at_most_twelve_requests(bucket):
+    writer = bucket.hooked("w")
+    for step in range(6):
+        bucket.save(writer, "main", pages(64, step))
+    for name in ("w", "cold"):
+        store = bucket.hooked(name)
+        saved = bucket.save_diff(store, "main", 64 * PAGE, {1: page(name), 2: page("5/9")})
+        assert saved.new_pages == 2  # One new page and one of the map: the other was in the parent.
+        assert not [name for verb, name in store.backend.requests if verb == "list"]
+        assert name == "cold" or len(store.backend.requests) <= 12
+
+
+def test_a_node_fetches_only_the_tables_that_are_new_to_it(bucket):
+    for step in range(3):
+        bucket.save(bucket.hooked("a"), f"a{step}", pages(8, step))
+        other = bucket.hooked("b")
+        assert bucket.save(other, f"b{step}", pages(8, step)).new_pages == 0
+        assert sum(name.startswith("packs/") for verb, name in other.backend.requests if verb == "get") == 1
+
+
+@pytest.mark.slow
+def test_a_working_set_is_inherited_and_gathered(bucket):
+    writer, rng, content = bucket.hooked(), random.Random(1), pages(600)
+    first = bucket.save(writer, "main", content).id
+    hot = list(range(0, 600, 2))
+    for step in range(100):
+        if step == 1:  # After its child, as when a VM is checkpointed soon after it resumes.
+            with writer.open(first) as snapshot:
+                snapshot.save_working_set({"mem": [*hot, 10**6]})
+        parts = {number: page((step, number)) for number in rng.sample(hot, 2)}
+        bucket.save_diff(writer, "main", len(content), parts)
+        content = patched(content, parts)
+    writer.forget("main", keep_last=1)
+    writer.gc()
+    reader = bucket.hooked()
+    with reader.open("main") as snapshot:
+        image = snapshot.image("mem")
+        assert image.read_nowait(0, PAGE) is None
+        assert list(snapshot.working_set()["mem"]) == hot
+        snapshot.prefetch(snapshot.working_set())
+        assert sum(name.startswith("data/") for _, name in reader.backend.requests) < 16
+        assert all(image.read_nowait(n * PAGE, PAGE) == content[n * PAGE : (n + 1) * PAGE] for n in hot)
+    assert bucket.restored("main") == content
