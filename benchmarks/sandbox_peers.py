@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import subprocess
 import tempfile
@@ -45,6 +46,8 @@ def _copy_in(vm: Vm, files: Path, *names: str) -> None:
     """Not timed. It leaves the copies in the page cache, which favours the peer."""
     for name in names:
         copy_sparse(files / name, vm.images / name)
+        with (vm.images / name).open("rb") as copy:
+            os.fsync(copy.fileno())  # Or QEMU would write it back at the end of its load.
 
 
 def cold_boot_s(files: Path) -> float:

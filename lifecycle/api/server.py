@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvicorn
-from snapstore.store import Store
 
 from lifecycle.api.app import make_app
 from lifecycle.api.peers import MAX_WEBSOCKET_BYTES, Peers
@@ -22,6 +21,7 @@ from lifecycle.control.tasks import Tasks
 from lifecycle.control.upkeep import Upkeep
 from lifecycle.egress.node import Egress
 from lifecycle.machine import Host
+from snapstore.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -87,10 +87,15 @@ async def serve(
     await stopping.wait()
     log.info("draining: pausing %d sandboxes", len(node.running))
     await background.cancel()
-    drained = await supervisor.drain()
+    stopping.clear()
+    draining, insisting = asyncio.ensure_future(supervisor.drain()), asyncio.ensure_future(stopping.wait())
+    await asyncio.wait([draining, insisting], return_when=asyncio.FIRST_COMPLETED)
+    if not draining.done():
+        log.warning("a second signal: sandboxes not yet paused fall back to their last checkpoints")
+        return False
     await supervisor.close()
     server.should_exit = True
     await asyncio.gather(serving, node.close())
     await peers.close()
     log.info("stopped")
-    return drained
+    return draining.result()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lifecycle.cli import bench, demo, doctor, sandboxes, serve, templates, timetravel
 from lifecycle.cli.arguments import add_service_options
 from lifecycle.client import ApiError
-from lifecycle.egress import commands as egress
+from lifecycle.egress.commands import add_commands as add_egress_commands
 from lifecycle.errors import ServiceError
 from snapstore.errors import SnapstoreError
 
@@ -31,7 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     for module in (serve, doctor, demo, bench, templates, sandboxes, timetravel):
         module.add_commands(commands)
     ours = set(commands.choices)
-    egress.add_commands(commands)
+    add_egress_commands(commands)
     for name in commands.choices.keys() - ours:
         add_service_options(commands.choices[name])
     return parser

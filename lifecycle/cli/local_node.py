@@ -3,6 +3,7 @@
 import os
 import secrets
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,6 +21,12 @@ PATIENCE_S = 300
 def fresh_keys() -> dict[str, str]:
     """What the nodes of one cluster share."""
     return {"SNAPBOX_API_KEY": f"e2b_{secrets.token_hex(20)}", "SNAPBOX_SECRET_KEY": secrets.token_hex(32)}
+
+
+def _tied_to_us() -> list[str]:
+    """A prefix that drains the node if the thread that started it is killed."""
+    setpriv = shutil.which("setpriv")
+    return [setpriv, "--pdeathsig", "TERM"] if setpriv else []
 
 
 class LocalNode:
@@ -60,7 +67,7 @@ class LocalNode:
         with self.log.open("ab") as log:
             # In a session of its own, so that Ctrl-C reaches us alone and we end it in order.
             self._process = process = subprocess.Popen(
-                [*self.command, "serve", "--port", port, *self._arguments],
+                [*_tied_to_us(), *self.command, "serve", "--port", port, *self._arguments],
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

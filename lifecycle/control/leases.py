@@ -12,14 +12,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from snapstore.store import Store
-
 from lifecycle.control.records import Lease, new_id
 from lifecycle.control.registry import Registry, Stored
 from lifecycle.control.settings import Settings
 from lifecycle.control.tasks import Tasks
 from lifecycle.errors import Busy
 from snapstore.errors import Conflict, SnapstoreError
+from snapstore.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -151,10 +150,11 @@ class Leases:
             await self._registry.delete(node, stored.version)
 
     async def _keep_renewing(self) -> None:
-        # An attempt deep in its back-off must not delay the first renewal after an outage.
         while True:
             await asyncio.sleep(self._settings.lease_s / BEATS_PER_TERM)
-            if len(self._renewals) < MAX_RENEWALS_IN_FLIGHT:
+            # An attempt deep in its back-off must not delay the first renewal after an outage.
+            # Otherwise attempts never overlap, since some servers stall rival writes to one key.
+            if len(self._renewals) < (1 if self.held else MAX_RENEWALS_IN_FLIGHT):
                 self._renewals.spawn(self.renew(), "renewing the lease")
 
     async def _keep_watching(self) -> None:

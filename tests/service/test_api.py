@@ -7,6 +7,8 @@ import e2b
 import httpx
 import pytest
 
+from gateway.authority import Authority
+from snapstore.store import Store
 from tests.service.guests import routed, run
 from tests.support.service import Service, eventually, scratch_folder, seeded_store
 
@@ -16,12 +18,17 @@ DOMAIN = "boxes.test"
 ODD = {"a b&c=d": "%41 +\n\"'$(id)`id`", "ключ": "值;/../", "empty": ""}
 
 ECHO = """
-import http.server, json
+import http.server, json, ssl, threading
 class Echo(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         body = json.dumps({"path": self.path, **{k.lower(): v for k, v in self.headers.items()}}).encode()
         self.send_response(200); self.send_header("Content-Length", len(body)); self.end_headers()
         self.wfile.write(body)
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("echo.pem")
+secure = http.server.HTTPServer(("127.0.0.1", 8443), Echo)
+secure.socket = context.wrap_socket(secure.socket, server_side=True)
+threading.Thread(target=secure.serve_forever).start()
 http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_forever()
 """
 
@@ -36,7 +43,9 @@ def node(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def public(node):
-    sandbox = node.create(metadata={"team": "red", **ODD}, envs={"ODD": ODD["a b&c=d"]})
+    network = {"mask_request_host": "masked.test:${PORT}", "https_ports": [8443]}
+    sandbox = node.create(metadata={"team": "red", **ODD}, envs={"ODD": ODD["a b&c=d"]}, network=network)
+    sandbox.files.write("echo.pem", Authority.generate().bundle)
     sandbox.files.write("echo.py", ECHO)
     sandbox.commands.run("python3 echo.py", background=True, timeout=0).disconnect()
     eventually(lambda: node.http.get("/", headers=routed(sandbox, 8000)).status_code == 200)
@@ -136,6 +145,8 @@ def test_the_sdk_is_told_what_is_not_supported(node):
     with pytest.raises(Exception, match="not supported"):
         e2b.Template.exists("base", **options)
     with pytest.raises(Exception, match="not supported"):
+        e2b.Template.list(**options).next_items()
+    with pytest.raises(Exception, match="not supported"):
         e2b.Volume.create("mine", **options)
     with pytest.raises(e2b.SandboxException, match="mcp is not supported"):
         node.create(mcp={"duckduckgo": {}})
@@ -204,8 +215,6 @@ def test_no_key_or_token_enters_a_guest(node, stranger, public):
     assert (seen.json()["x-mine"], seen.json()["path"]) == ("kept", "/a%20b?c=d")
     assert not [secret for secret in secrets if secret in seen.text]
 
-    from snapstore.store import Store
-
     made = node.client.checkpoint(public.sandbox_id)
     with Store(node.store) as store, store.open(made.id) as snapshot:
         image, found = snapshot.image("mem"), set()
@@ -214,6 +223,11 @@ def test_no_key_or_token_enters_a_guest(node, stranger, public):
             found.update(text for text in [*secrets, "class Echo(http"] if text.encode() in data)
     assert found == {"class Echo(http"}
     assert not [secret for secret in secrets if secret in node.log.read_text()]
+
+
+def test_a_masked_host_and_a_port_that_speaks_tls(stranger, public):
+    assert stranger.get("/", headers=routed(public, 8443)).json()["host"] == "masked.test:8443"
+    assert public.get_info().network["https_ports"] == [8443]
 
 
 def test_a_signed_url_finds_its_sandbox(stranger, public, private):

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 import e2b
 import pytest
 
+from snapstore.store import Store
 from tests.service.guests import note, run, start_notebook, state_of
 from tests.support.service import Service, eventually, scratch_folder, seeded_store
 
@@ -34,7 +35,7 @@ def test_pause_resume_and_kill(node, create):
     sandbox = create()
     start_notebook(sandbox, "one")
     assert sandbox.pause() is True
-    assert sandbox.pause() is False
+    assert sandbox.beta_pause() is False
     assert (sandbox.get_info().state, sandbox.is_running(), node.vmm_pids()) == ("paused", False, [])
     with pytest.raises(e2b.TimeoutException, match="was not found"):
         run(sandbox, "true")
@@ -100,9 +101,6 @@ def test_a_pause_without_memory_keeps_the_disk_and_boots_it(node, create):
     run(sandbox, "echo disk > file; echo memory > /dev/shm/file")
     sandbox.pause(mode="filesystem")
     head = node.client.history(sandbox.sandbox_id)[0]
-
-    from snapstore.store import Store
-
     with Store(node.store) as store:
         assert not head.memory and "mem" not in store.show(head.id).images
     sandbox.connect()
@@ -169,10 +167,8 @@ def test_after_a_restore_the_agent_connects_but_never_answers(node, create, fold
 
     eventually(stalled)
     assert run(neighbour, "echo unharmed") == "unharmed"
-    with ThreadPoolExecutor() as pool:
-        strict = pool.submit(sandbox.pause, strict=True, retries=0)
-        with pytest.raises(e2b.ServiceBusyException, match="does not answer"):
-            strict.result()
+    with pytest.raises(e2b.ServiceBusyException, match="does not answer"):
+        sandbox.pause(strict=True, retries=0)
     assert sandbox.pause()
     assert sandbox.get_info().envd_unresponsive_at_pause
 

@@ -177,4 +177,4 @@ def test_a_snapshot_of_the_file_system_alone_boots(node, create):
     snapshot = source.create_snapshot(mode="filesystem")
     assert run(create(snapshot.snapshot_id), "cat file; ls /dev/shm") == "disk"
     assert run(source, "cat /dev/shm/file") == "memory"
-    assert e2b.Sandbox.delete_snapshot(snapshot.snapshot_id, **node.opts)
+    assert e2b.Template.delete(snapshot.snapshot_id, **node.opts)
