@@ -73,7 +73,7 @@ def run(store: Store, files: Sequence[StrPath], *, progress: Progress | None = N
             diff = bench.diff(writer, saved.id, sizes[-1])
             with writer.open(saved.id) as snapshot:
                 ranges = snapshot.image(IMAGE).data_ranges()
-        first_page = bench.first_page(saved.id, ranges[len(ranges) // 2][0] if ranges else 0)
+        first_page = bench.first_page(saved.id, ranges[(len(ranges) - 1) // 2][0] if ranges else 0)
         restore = bench.restore(saved.id, paths[-1])
     if progress:
         progress(total_bytes, total_bytes)

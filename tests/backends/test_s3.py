@@ -113,7 +113,7 @@ def test_a_stalled_read_is_tried_again(hasty, s3_proxy):
 @pytest.mark.parametrize("fault", ["503", "short-body", "reset"])
 def test_retries_end(hasty, s3_proxy, fault):
     s3_proxy.inject(fault, times=None)
-    with pytest.raises(Unavailable, match="cannot read s3://test/.*/x"):
+    with pytest.raises(Unavailable, match=r"cannot read s3://test/.*/x"):
         hasty.get("x", 0, 1000)
     assert s3_proxy.take().count == hasty.requests == 3
 

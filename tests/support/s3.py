@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from http.client import HTTPConnection
 from pathlib import Path
@@ -122,6 +123,9 @@ class S3Server:
             *("-volume.max=64", "-volume.minFreeSpace=0"),
             *(f"{flag}={port}" for flag, port in zip(PORT_FLAGS, self._ports, strict=True)),
         ]
+        # Let it die with a test run that is killed. The signal follows the thread, so only main may ask.
+        if threading.current_thread() is threading.main_thread() and (setpriv := shutil.which("setpriv")):
+            command = [setpriv, "--pdeathsig=KILL", *command]
         with open(self.folder / "weed.log", "ab") as log:
             self._process = subprocess.Popen(
                 command,
