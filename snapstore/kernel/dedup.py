@@ -1,7 +1,6 @@
 """Matching page ids. Each call resolves some of the unknown entries of a `locations` array."""
 
 from array import array
-from typing import Any
 
 from snapstore.kernel.buffers import Bytes, Words, allocate, checked, ffi, lib, u8, u32, u64
 from snapstore.kernel.packs import INDEX_KEY_BYTES
@@ -43,16 +42,18 @@ class KnownSlots:
     """The ids of some packs, by pack number, to confirm candidates against."""
 
     def __init__(self) -> None:
-        self._held: dict[int, Any] = {}
+        self._held: dict[int, memoryview] = {}
         self._addresses = array("Q")
         self._counts = array("I")
 
-    def add(self, number: int, ids: Bytes) -> None:
+    def add(self, number: int, ids: memoryview) -> None:
         missing = number + 1 - len(self._counts)
         self._addresses += array("Q", (0,)) * missing
         self._counts += array("I", (0,)) * missing
-        self._held[number] = u8(ids)
-        self._addresses[number] = int(ffi.cast("uintptr_t", self._held[number]))
+        # Keep the view, not cffi's handle on it: Python 3.11 crashes when it collects a
+        # cycle that holds a view which is still exported.
+        self._held[number] = ids
+        self._addresses[number] = int(ffi.cast("uintptr_t", u8(ids)))
         self._counts[number] = len(ids) // ID_BYTES
 
     def confirm(self, ids: bytes, candidates: Words, locations: Words) -> int:

@@ -58,7 +58,7 @@ class Cache:
             self.make_folder()
             fd = os.open(self._path(name), os.O_WRONLY | os.O_CREAT, 0o600)
             try:
-                os.pwrite(fd, b"".join(parts), offset or 0)
+                os.pwritev(fd, parts, offset or 0)
                 if offset is None:
                     os.ftruncate(fd, size)
             finally:

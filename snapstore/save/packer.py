@@ -20,7 +20,9 @@ from snapstore.local.cache import Cache
 
 _JOB_PAGES = 256
 _JOBS_AHEAD = 2 * CORES + 2
-_UPLOAD_BYTES = 48 * MIB
+_PACK_BYTES = 12 * MIB
+"""A pack ends early once it passes this, so that pages that do not compress need no more memory."""
+_REMOTE_UPLOAD_BYTES = 48 * MIB
 _FIRST_GENERATION = "0" * 16
 
 
@@ -78,7 +80,7 @@ class Packer:
             if taken < room:
                 return
             self.end_frame()
-            if pack.slots == PACK_SLOTS:
+            if pack.slots == PACK_SLOTS or sum(map(len, pack.frames)) > _PACK_BYTES:
                 self._upload()
 
     def end_frame(self) -> None:
@@ -134,7 +136,7 @@ class Packer:
         self.new_bytes += size
         if self._room_bytes is not None and self.new_bytes > self._room_bytes:
             raise NoSpace("the spool is full; flush it, or raise its size")
-        self.await_uploads(_UPLOAD_BYTES - size)
+        self.await_uploads(max(0, _REMOTE_UPLOAD_BYTES - size) if self._objects.backend.remote else 0)
         self.private.append((pack.id, ids))
         job = self._objects.host.submit("transfer", self._write, pack.id, pack.codec.name, data, table)
         self._uploading.append((job, size))

@@ -1,4 +1,6 @@
+import gc
 import random
+import weakref
 
 import blake3
 import pytest
@@ -7,6 +9,8 @@ from hypothesis import strategies as st
 
 from snapstore import Unsupported
 from snapstore.kernel import PAGE, hash_pages, paths
+from snapstore.kernel.buffers import allocate
+from snapstore.kernel.dedup import KnownSlots
 from snapstore.kernel.locations import UNCHANGED, ZERO, sort, words
 from snapstore.kernel.packs import PackNumbers
 from snapstore.limits import PACK_SLOTS, SEGMENT_PAGES, WINDOW_PAGES
@@ -88,3 +92,15 @@ def test_sort_is_stable(values):
     keys, places = words(values), words(range(len(values)))
     sort(keys, places)
     assert list(zip(keys, places, strict=True)) == sorted((value, at) for at, value in enumerate(values))
+
+
+def test_tables_in_a_garbage_cycle_are_collected():
+    known = KnownSlots()
+    ids = allocate(16)
+    cycle = [ids, known]
+    known.add(1, ids)
+    cycle.append(cycle)
+    alive = weakref.ref(known)
+    del known, ids, cycle
+    gc.collect()
+    assert alive() is None

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from tests.engine.conftest import new_site
 from tests.support.images import PAGE, page, patched
 
-PAGES = st.sampled_from([bytes(PAGE), *map(page, range(8))])
+PAGES = st.integers(0, 8).map(lambda tag: page(tag) if tag else bytes(PAGE))
 IMAGES = st.builds(
     lambda some, tail: b"".join(some) + tail, st.lists(PAGES, min_size=1, max_size=20), st.binary(max_size=3)
 )

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TESTS := $(BIN)/pytest -n 2 --dist loadfile
+BENCHMARKS := engine bucket serving sandbox streams gateway
+export PYTHON
+
+.PHONY: demo test quick test-long lint bench simulate soak clean
+
+demo:
+	@scripts/setup demo
+	$(BIN)/python -m benchmarks.engine_demo
+	@if scripts/setup has-guests; then $(BIN)/snapbox demo; \
+	else echo "The sandbox half of the demo needs QEMU and mmdebstrap, so it stops here."; fi
+
+test:
+	@scripts/setup test
+	$(TESTS) --durations=15
+
+quick:
+	@scripts/setup python
+	$(TESTS) -q -m "not (slow or s3 or guest or firecracker or long)"
+
+test-long:
+	@scripts/setup test
+	$(BIN)/pytest -m long
+
+lint:
+	@scripts/setup python
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench:
+	@scripts/setup bench
+	$(BIN)/pytest benchmarks/test_kernels.py --benchmark-enable -q
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+simulate:
+	@scripts/setup python
+	$(BIN)/python -m tests.simulation.scenario 0 10000
+
+soak:
+	@scripts/setup test
+	$(BIN)/python -m benchmarks.soak
+
+clean:
+	rm -rf .venv build *.egg-info snapstore/*.so
