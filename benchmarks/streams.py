@@ -4,6 +4,7 @@
 
 Each transfer goes through the published SDK to a real guest. Growth is the service's peak resident size
 (VmHWM, reset before each row) minus its size before the first row, so what one row leaves counts in the next.
+Automatic checkpoints are off, so that they fall in no row by chance; the last row takes one on purpose.
 """
 
 import argparse
@@ -12,11 +13,13 @@ import io
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from e2b import Sandbox
 
+from lifecycle.client import Checkpoint
 from tests.support.service import Service, seeded_store
 
 TARGET_MIB = 64
@@ -34,7 +37,7 @@ def _require(condition: bool, what: str) -> None:
         raise SystemExit(f"{what} came out wrong")
 
 
-def _transfers(sandbox: Sandbox, content: bytes) -> dict[str, Callable[[], None]]:
+def _transfers(node: Service, sandbox: Sandbox, content: bytes) -> dict[str, Callable[[], None]]:
     def upload(**options: bool) -> None:
         sandbox.files.write(FILE, io.BytesIO(content), **options)
         _require(sandbox.files.get_info(FILE).size == len(content), "the upload")
@@ -53,6 +56,18 @@ def _transfers(sandbox: Sandbox, content: bytes) -> dict[str, Callable[[], None]
         time.sleep(stall_s)
         _require(sum(len(text or "") for text, _, _ in handle) == len(content), "the output")
 
+    def upload_across_checkpoint() -> None:
+        def pieces() -> Iterator[bytes]:
+            for start in range(0, len(content), 1 << 20):
+                if start >> 20 == len(content) * 3 // 4 >> 20:
+                    checkpoints.append(pool.submit(node.client.checkpoint, sandbox.sandbox_id))
+                yield content[start : start + (1 << 20)]
+
+        checkpoints: list[Future[Checkpoint]] = []
+        with ThreadPoolExecutor() as pool:
+            sandbox.files.write(FILE, pieces())
+        _require(checkpoints[0].result().durable, "the checkpoint")
+
     return {
         "upload, octet stream": lambda: upload(use_octet_stream=True),
         "upload, multipart": lambda: upload(use_octet_stream=False),
@@ -60,6 +75,7 @@ def _transfers(sandbox: Sandbox, content: bytes) -> dict[str, Callable[[], None]
         f"download, reader stalls {STALL_S} s": lambda: download(STALL_S),
         "command output": lambda: output(0),
         f"command output, reader stalls {STALL_S} s": lambda: output(STALL_S),
+        "upload, with a checkpoint": upload_across_checkpoint,
     }
 
 
@@ -70,14 +86,16 @@ def main() -> None:
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     with (
         tempfile.TemporaryDirectory() as folder,
-        Service(seeded_store(Path(folder, "store")), Path(folder, "node")) as node,
+        Service(
+            seeded_store(Path(folder, "store")), Path(folder, "node"), "--checkpoint-interval", "0"
+        ) as node,
         node.create() as sandbox,
     ):
         sandbox.commands.run("true")
         before_mib = _resident_mib(node.pid, "VmRSS")
         print(f"{size_mib} MiB each; the service starts at {before_mib:.0f} MiB")
         print(f"{'measure':<36}{'growth':>12}{'target':>12}{'seconds':>10}")
-        for name, transfer in _transfers(sandbox, os.urandom(size_mib << 20)).items():
+        for name, transfer in _transfers(node, sandbox, os.urandom(size_mib << 20)).items():
             Path(f"/proc/{node.pid}/clear_refs").write_text("5")
             started = time.monotonic()
             transfer()

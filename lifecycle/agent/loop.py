@@ -14,6 +14,9 @@ import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
+_EDGES = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
+_GATHER_S = 0.01
+
 _epoll = select.epoll()
 _descriptors: dict[int, Descriptor] = {}
 _timers: set[Timer] = set()
@@ -82,7 +85,7 @@ class Descriptor:
         self.fd = fd
         self.changed = Change()
         os.set_blocking(fd, False)
-        _epoll.register(fd, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)
+        _epoll.register(fd, _EDGES)
         _descriptors[fd] = self
 
     def read_now(self, size: int) -> bytes | None:
@@ -101,6 +104,20 @@ class Descriptor:
         while (data := self.read_now(size)) is None:
             await self.changed
         return data
+
+    async def gather(self) -> None:
+        """Let input pile up for a moment, or until a hang-up.
+
+        The agent outranks the writer, so it would otherwise wake, and send a frame, for every line.
+        """
+        _epoll.modify(self.fd, select.EPOLLET)
+        timer = Timer(_GATHER_S, self.changed.wake)
+        try:
+            await self.changed
+        finally:
+            timer.cancel()
+            if self.fd >= 0:
+                _epoll.modify(self.fd, _EDGES)
 
     async def write(self, data: bytes) -> None:
         rest = memoryview(data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import signal
@@ -16,6 +17,7 @@ from .session import Refusal, Stream
 # A command's children may hold its output open for ever. After it exits they get this long to finish.
 _LINGER_S = 1.0
 _MAX_PIPE_BYTES = 1 << 20
+_SET_PIPE_SIZE = 1031
 
 _running: dict[int, Process] = {}
 
@@ -68,7 +70,8 @@ class Process:
 
     async def _pump(self, output: loop.Descriptor, kind: int) -> None:
         """Read to the very end, followed or not, so that no daemon blocks or gets SIGPIPE."""
-        late_bytes = 0
+        late_bytes = reads = 0
+        busy = enlarged = False
         try:
             while (data := output.read_now(frames.CHUNK_BYTES)) != b"":
                 if self._overdue:
@@ -76,8 +79,15 @@ class Process:
                     if data is None or late_bytes > _MAX_PIPE_BYTES:
                         self._drained(output)
                 if data is None:
-                    await output.changed
+                    await (output.gather() if busy else output.changed)
+                    busy = False
                     continue
+                reads += 1
+                busy = reads > 1
+                if len(data) == frames.CHUNK_BYTES and not enlarged:
+                    enlarged = True  # Or a fast writer would stand still while its output gathers.
+                    with contextlib.suppress(OSError):
+                        fcntl.fcntl(output.fd, _SET_PIPE_SIZE, _MAX_PIPE_BYTES)
                 for stream in self.followers[:]:
                     await stream.send(data, kind)
                 await loop.turn

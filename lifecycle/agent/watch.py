@@ -27,6 +27,7 @@ _TYPES = {
     _MOVED_FROM: "EVENT_TYPE_RENAME",
     _ATTRIB: "EVENT_TYPE_CHMOD",
 }
+_READ_BYTES = 16384
 _MASK = sum(_TYPES)
 _EVENT = struct.Struct("iIII")
 _NETWORK_TYPES = ("nfs", "nfs4", "cifs", "smb3", "smbfs", "fuse", "fuseblk")
@@ -104,13 +105,13 @@ class Watcher:
     async def _read(self) -> None:
         try:
             while True:
-                data = await self._inotify.read(16384)
+                data = await self._inotify.read(_READ_BYTES)
                 offset = 0
                 while offset < len(data):
                     watch, mask, _, length = _EVENT.unpack_from(data, offset)
                     offset += _EVENT.size + length
                     await self._handle(watch, mask, os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
-                await loop.turn
+                await (self._inotify.gather() if len(data) < _READ_BYTES // 2 else loop.turn)
         except (OSError, Refusal) as error:
             self._failure = error
             self._inotify.close()
