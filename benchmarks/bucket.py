@@ -1,0 +1,234 @@
+"""The engine on a real S3 server on loopback, behind a proxy that counts requests and adds distance."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+from benchmarks import corpus
+from benchmarks.report import Table, chosen_rows, seconds, size
+from benchmarks.synthetic import PAGE, Pages
+from benchmarks.tools import Restic, Snapstore, program, warm
+from snapstore.backends.directory import DirectoryBackend
+from snapstore.backends.s3 import S3Backend
+from snapstore.store import Store
+from tests.support.proxy import FAR, Proxy, Traffic
+from tests.support.s3 import S3Server
+
+cleanup = ExitStack()
+
+
+@cache
+def server() -> S3Server:
+    program("weed")
+    return cleanup.enter_context(S3Server())
+
+
+@contextmanager
+def proxied() -> Iterator[Proxy]:
+    with Proxy(server().endpoint) as proxy:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ.update(server().environment(proxy.endpoint))
+        yield proxy
+
+
+def stored_bytes(tool: Snapstore) -> int:
+    return sum(server().objects(tool.location).values())
+
+
+def edit(table: Table, folder: Path) -> None:
+    *before, edited = corpus.steps()[:4]
+    with proxied() as proxy:
+        tool = Snapstore(folder / "ours", server().fresh_url())
+        for step in before:
+            tool.save(step)
+        proxy.take()
+        tool.save(edited)
+        traffic = proxy.take()
+    peer = len(
+        subprocess.run([program("zstd"), "-3", "-c", edited.mem], capture_output=True, check=True).stdout
+    )
+    share = traffic.sent_bytes / peer
+    peer_text = f"{size(peer)} (zstd -3, memory only)"
+    table.add(
+        "Uploading the one-file edit",
+        size(traffic.sent_bytes),
+        peer_text,
+        share,
+        "at most 0.05",
+        share <= 0.05,
+    )
+    table.add("Its requests", str(traffic.count), "", None, "at most 12", traffic.count <= 12)
+
+
+def far_restore(table: Table, folder: Path) -> None:
+    steps = corpus.steps()
+    with proxied() as proxy:
+        tools = [kind(folder / kind.name, server().fresh_url()) for kind in (Snapstore, Restic)]
+        for number, step in enumerate(steps, 1):
+            proxy.shape()
+            for tool in tools:
+                tool.save(step)
+            if number < len(steps) - 1:
+                continue
+            proxy.shape(**FAR)
+            texts, medians = [], []
+            for tool in tools:
+                times = []
+                for repeat in range(3):
+                    proxy.take()
+                    times.append(tool.restore(step, check=not repeat))
+                traffic = proxy.take()
+                medians.append(statistics.median(times))
+                texts.append(
+                    f"{seconds(medians[-1])}, {size(traffic.received_bytes)} in {traffic.count} requests"
+                )
+            ratio = medians[1] / medians[0]
+            measure = f"Restoring step {number} from a far bucket, empty cache"
+            table.add(measure, texts[0], f"{texts[1]} (restic)", ratio, "1.5 times its speed", ratio >= 1.5)
+
+
+def second_node(table: Table, folder: Path) -> None:
+    step = corpus.steps()[4]
+    with proxied() as proxy:
+        first = Snapstore(folder / "first", server().fresh_url())
+        first.save(step)
+        stored = stored_bytes(first)
+        second = Snapstore(folder / "second", first.location, init=False)
+        second.branch = "another"
+        proxy.take()
+        second.save(step)
+        sent = proxy.take().sent_bytes
+        second.restore(step)
+    measure = "A second node, with an empty cache, saves the same images"
+    table.add(
+        measure,
+        size(sent),
+        f"{size(stored)} (their stored size)",
+        sent / stored,
+        "under 0.01",
+        sent < stored / 100,
+    )
+
+
+def collected(table: Table, folder: Path) -> None:
+    steps = corpus.steps()
+    for count in (5, 6):
+        with proxied():
+            old, fresh = (
+                Snapstore(folder / f"{name}{count}", server().fresh_url()) for name in ("old", "fresh")
+            )
+            for step in steps[:count]:
+                old.save(step)
+            old.run("forget", "vm", "--keep-last", "1")
+            old.run("gc")
+            old.restore(step)
+            fresh.save(step)
+        ours, peer = stored_bytes(old), stored_bytes(fresh)
+        measure = f"Size after {count} steps, `forget --keep-last 1` and `gc`"
+        table.add(
+            measure,
+            size(ours),
+            f"{size(peer)} (a fresh store)",
+            ours / peer,
+            "at most 1.15",
+            ours <= 1.15 * peer,
+        )
+
+
+def history_in_bucket(folder: Path, snapshots: int) -> str:
+    """Build it in a directory, which is quicker and has the same objects, and upload those."""
+    pages, url = Pages(snapshots), server().fresh_url()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as fast:
+        image, head = Path(fast, "image"), "none"
+        with Store(f"{fast}/store", cache=f"{fast}/cache", spool=folder / "spool") as store:
+            for _ in range(snapshots):
+                image.write_bytes(pages.take(1))
+                head = store.save("vm", {"mem": image}, diff=["mem"], parent=head).id
+        local = DirectoryBackend(f"{fast}/store")
+        os.environ["AWS_ENDPOINT_URL"], endpoint = server().endpoint, os.environ["AWS_ENDPOINT_URL"]
+        with closing(S3Backend(url)) as bucket, ThreadPoolExecutor(4) as pool:
+            os.environ["AWS_ENDPOINT_URL"] = endpoint
+            list(
+                pool.map(
+                    lambda found: bucket.put(found.name, [local.get(found.name, 0, found.size)]),
+                    local.list(""),
+                )
+            )
+    return url
+
+
+def requests_by_size(table: Table, folder: Path) -> None:
+    def first_page(store: Store) -> None:
+        with store.open("vm") as snapshot:
+            snapshot.image("mem").read(0, PAGE)
+
+    verbs = {
+        "open, read a page and close": first_page,
+        "fork": lambda store: store.fork("vm", "fork"),
+        "roll back": lambda store: store.rollback("vm", "vm~1"),
+    }
+
+    def traffic_of(verb: str, url: str) -> Traffic:
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        proxy.take()
+        with Store(url, cache=folder / "cache", spool=folder / "spool") as store:
+            verbs[verb](store)
+        return proxy.take()
+
+    with proxied() as proxy:
+        urls = [history_in_bucket(folder, snapshots) for snapshots in (10, 10_000)]
+        for verb in verbs:
+            few, many = (traffic.count for traffic in map(partial(traffic_of, verb), urls))
+            measure = f"Requests to {verb}, among 10,000 snapshots"
+            table.add(measure, str(many), f"{few} (among 10)", many / few, "the same", many == few)
+
+
+def encryption(table: Table, folder: Path) -> None:
+    """On a directory, where no network hides the cost. A passphrase is stretched once a command."""
+    steps = corpus.steps()
+    warm(*(path for step in steps for path in (step.mem, step.disk)))
+    keys = {"plain": "", "a key": os.urandom(32).hex(), "a passphrase": "a few plain words"}
+    times: dict[tuple[str, str], list[float]] = {}
+    for repeat in range(3):
+        for kind, key in keys.items():
+            tool = Snapstore(folder / "tool", key=key)
+            times.setdefault(("Saving the six steps", kind), []).append(sum(map(tool.save, steps)))
+            restores = times.setdefault(("Restoring the last step", kind), [])
+            restores += [tool.restore(steps[-1], check=not repeat + again) for again in range(3)]
+            shutil.rmtree(tool.folder)
+    for (measure, kind), measured in times.items():
+        if kind != "plain":
+            ours, plain = statistics.median(measured), statistics.median(times[measure, "plain"])
+            texts = f"{measure}, encrypted with {kind}", seconds(ours), f"{seconds(plain)} (not encrypted)"
+            table.add(*texts, ours / plain, "at most 1.15", ours <= 1.15 * plain)
+
+
+ROWS = {
+    "edit": edit,
+    "restore": far_restore,
+    "second-node": second_node,
+    "gc": collected,
+    "requests": requests_by_size,
+    "encryption": encryption,
+}
+
+
+def main() -> None:
+    table = Table("The engine on a bucket")
+    with cleanup:
+        for row in chosen_rows(ROWS, __doc__):
+            with tempfile.TemporaryDirectory(prefix="snapstore-benchmark-") as folder:
+                row(table, Path(folder))
+    table.print()
+
+
+if __name__ == "__main__":
+    main()
