@@ -1,11 +1,13 @@
 """Real `snapbox serve` processes inside the world's node namespace."""
 
+import os
+import signal
 import socket
 import socketserver
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
-from tests.support.service import Service
+from tests.support.service import Service, eventually
 
 
 class InsideService(Service):
@@ -15,7 +17,7 @@ class InsideService(Service):
         self.policy_file = state_dir.with_name(f"{state_dir.name}-policy.toml")
         self.policy_file.write_text(world.policy())
         super().__init__(store, state_dir, "--policy", self.policy_file, *arguments, prefix=world.node.prefix)
-        self._netns = world.node
+        self._world, self._netns = world, world.node
 
     def __enter__(self):
         super().__enter__()
@@ -25,6 +27,20 @@ class InsideService(Service):
         self.url = f"http://127.0.0.1:{self._relay.server_address[1]}"
         threading.Thread(target=self._relay.serve_forever, args=(0.05,), daemon=True).start()
         return self
+
+    def reload(self, text, logged="read the policy"):
+        before = self.log.read_text().count(logged)
+        self.policy_file.write_text(self._world.policy(text))
+        os.kill(self.pid, signal.SIGHUP)
+        eventually(lambda: self.log.read_text().count(logged) > before)
+
+    @contextmanager
+    def policy(self, text):
+        self.reload(text)
+        try:
+            yield
+        finally:
+            self.reload("")
 
     def __exit__(self, *details):
         super().__exit__(*details)

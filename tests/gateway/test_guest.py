@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import signal
 import socket
 import subprocess
 import zipfile
@@ -266,21 +265,15 @@ def test_wrong_options_and_a_wrong_policy_file_change_nothing(node, sandbox, wor
     with pytest.raises(SandboxException, match="no scheme, port or path"):
         sandbox.update_network({"allow_out": ["https://forbidden.test"]})
 
-    def reload(text, logged):
-        before = node.log.read_text().count(logged)
-        node.policy_file.write_text(world.policy(text))
-        os.kill(node.pid, signal.SIGHUP)
-        eventually(lambda: node.log.read_text().count(logged) > before)
-
-    reload('[[bounds]]\naction = "allow"\nhosts = ["api.test"]', "read the policy")
-    reload("[[bounds]]\naction = allow", "the old policy stays")
-    output = run(sandbox, "curl -sS http://api.test/ http://allowed.test/")
-    reload("", "read the policy")
+    with node.policy('[[bounds]]\naction = "allow"\nhosts = ["api.test"]'):
+        node.reload("[[bounds]]\naction = allow", logged="the old policy stays")
+        output = run(sandbox, "curl -sS http://api.test/ http://allowed.test/")
     assert output.startswith('hello from api.test\nEgress rule "bounds"')
 
 
 def test_a_template_build_gets_the_operators_default(node, world):
-    setup = ["curl -sS --fail https://allowed.test/building", "! curl -sS --fail http://internal.test/"]
-    reply = node.http.put("/templates/online", json={"setup": setup, "memoryMB": 256})
+    setup = ["curl -sS --fail https://allowed.test/building", "! curl -sS --fail http://forbidden.test/"]
+    with node.policy('[[default]]\naction = "allow"\nhosts = ["allowed.test"]'):
+        reply = node.http.put("/templates/online", json={"setup": setup, "memoryMB": 256})
     assert "template" in json.loads(reply.text.splitlines()[-1]), reply.text
     assert [request.path for request in world.requests] == ["/building"]
