@@ -19,7 +19,7 @@ import pyzstd
 from benchmarks import corpus
 from benchmarks.report import Table, elapsed, seconds
 from benchmarks.tools import check_restored, warm
-from snapstore.formats.frames import STORE_LEVEL, compress
+from snapstore.formats.frames import STORE_LEVEL
 from snapstore.kernel import PAGE, hash_pages
 from snapstore.limits import FRAME_PAGES, ID_BYTES
 from snapstore.store import Store
@@ -87,8 +87,9 @@ def new_frames(step: corpus.Step, seen: set[bytes], parts: Parts) -> list[bytes]
                     seen.add(page_id)
                     pages += block[number * PAGE : (number + 1) * PAGE]
     view, length = memoryview(pages), FRAME_PAGES * PAGE
+    zstd = pyzstd.ZstdCompressor(STORE_LEVEL)
     with parts.timing("compress"):
-        return [compress(view[at : at + length], STORE_LEVEL) for at in range(0, len(view), length)]
+        return [zstd.compress(view[at : at + length], zstd.FLUSH_FRAME) for at in range(0, len(view), length)]
 
 
 def nonzero_runs(path: Path) -> list[tuple[int, bytes]]:

@@ -53,5 +53,6 @@ def write_diff(path: Path, size: int, seed: int, *, clusters: int = CLUSTERS) ->
             while left:
                 length = min(left, *chance.choices(list(RUN_LENGTHS), list(RUN_LENGTHS.values())))
                 os.pwrite(file.fileno(), pages.take(length), at * PAGE)
-                at, left = at + length + chance.choice(GAPS), left - length
+                left -= length
+                at = min(at + length + chance.choice(GAPS), (cluster + 1) * room - left)
     return path

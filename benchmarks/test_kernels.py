@@ -5,7 +5,7 @@ from blake3 import blake3
 
 from benchmarks.synthetic import Pages
 from snapstore.formats.envelope import Sealer
-from snapstore.formats.frames import STORE_LEVEL, FrameCodec, compress
+from snapstore.formats.frames import STORE_LEVEL, FrameCodec, seal_frames
 from snapstore.kernel import PAGE, hash_pages, paths
 from snapstore.limits import FRAME_PAGES, ID_BYTES
 
@@ -46,7 +46,7 @@ def test_find_zero_pages(benchmark):
 def test_encode_frames(benchmark, check):
     codec = CODECS[check]
     stored = benchmark(
-        lambda: [codec.seal(n, compress(frame, STORE_LEVEL)) for n, frame in enumerate(FRAMES)]
+        lambda: seal_frames(codec, 0, memoryview(DATA), STORE_LEVEL)
     )
     assert codec.decode(0, codec.check(0, stored[0]), FRAME_PAGES) == FRAMES[0]
 
@@ -55,7 +55,7 @@ def test_encode_frames(benchmark, check):
 @pytest.mark.parametrize("check", CODECS)
 def test_decode_frames(benchmark, check):
     codec = CODECS[check]
-    stored = [codec.seal(n, compress(frame, STORE_LEVEL)) for n, frame in enumerate(FRAMES)]
+    stored = seal_frames(codec, 0, memoryview(DATA), STORE_LEVEL)
     assert (
         benchmark(lambda: [codec.decode(n, codec.check(n, f), FRAME_PAGES) for n, f in enumerate(stored)])
         == FRAMES
