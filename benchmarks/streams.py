@@ -3,7 +3,7 @@
     python -m benchmarks.streams [--mib 256]
 
 Each transfer goes through the published SDK to a real guest. Growth is the service's peak resident size
-(VmHWM, reset before each row) minus its size before the first row, so what one row leaves counts in the next.
+in a row (VmHWM) minus the smallest size that it had before this row or any earlier one.
 Automatic checkpoints are off, so that they fall in no row by chance; the last row takes one on purpose.
 """
 
@@ -96,6 +96,7 @@ def main() -> None:
         print(f"{size_mib} MiB each; the service starts at {before_mib:.0f} MiB")
         print(f"{'measure':<36}{'growth':>12}{'target':>12}{'seconds':>10}")
         for name, transfer in _transfers(node, sandbox, os.urandom(size_mib << 20)).items():
+            before_mib = min(before_mib, _resident_mib(node.pid, "VmRSS"))
             Path(f"/proc/{node.pid}/clear_refs").write_text("5")
             started = time.monotonic()
             transfer()

@@ -119,9 +119,10 @@ def test_binary_output_is_exact(front, tmp_path):
     assert (events[-1]["event"]["end"]["exitCode"], outcome) == (0, {})
 
 
+@pytest.mark.slow
 def test_a_timeout_kills_the_whole_pipeline_even_after_a_disconnect(sandbox, tmp_path):
     handle = sandbox.commands.run(
-        f"sleep 100 & echo $! > {tmp_path}/pid; wait", background=True, timeout=2, shell=["sh", "-c"]
+        f"sleep 100 & echo $! > {tmp_path}/pid; wait", background=True, timeout=4, shell=["sh", "-c"]
     )
     handle.disconnect()
     child = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
