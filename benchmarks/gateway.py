@@ -94,7 +94,7 @@ def start(stack: ExitStack, peer_program: Path) -> tuple[Proxy, Proxy]:
     policy = f'version = 1\nallow_private = ["127.0.0.1"]\n[upstream]\nca_file = "{ca_file}"'
     network = {"allowOut": [HOST], "rules": injecting(HOST, "Bearer ${e2b.secrets.token}")}
     gateway = stack.enter_context(
-        GatewayProcess(node, folder / "node", policy, network, {"token": CREDENTIAL})
+        GatewayProcess(node, folder / "node", policy, network, "benchmarks.gateway_node")
     )
     ours = Proxy(
         gateway.pid, plug_in(gateway.namespace), [str(placeholder(HOST)), port, None, gateway.ca_pem]

@@ -1,4 +1,4 @@
-"""A node's egress in a process of its own, so that it can be killed or measured."""
+"""A gateway in a process of its own, so that it can be killed or measured."""
 
 import asyncio
 import json
@@ -10,16 +10,16 @@ from pathlib import Path
 class GatewayProcess:
     """Serves one sandbox, whose namespace is at `.namespace`."""
 
-    def __init__(self, netns, folder, policy, network, secrets=None):
+    def __init__(self, netns, folder, policy, network, module=__name__):
         folder.mkdir(parents=True)
         (folder / "policy.toml").write_text(policy)
-        command = [*netns.prefix, sys.executable, "-m", __name__, folder]
+        command = [*netns.prefix, sys.executable, "-m", module, folder]
         root = Path(__file__).parents[2]
         self._process = subprocess.Popen(
             command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
         self.pid = self._process.pid
-        print(json.dumps([network, secrets or {}]), file=self._process.stdin, flush=True)
+        print(json.dumps(network), file=self._process.stdin, flush=True)
         self.namespace, self.ca_pem = json.loads(self._process.stdout.readline())
 
     def kill(self):
@@ -36,30 +36,19 @@ class GatewayProcess:
 
 
 async def _serve(folder):
-    import httpx
-    from fastapi import FastAPI
-    from snapstore.store import Store
+    """With no store and no API, whose imports take minutes on an emulated machine."""
+    from gateway.authority import Authority
+    from gateway.options import parse_options
+    from gateway.policy_file import read_policy
+    from gateway.server import Gateway
 
-    from lifecycle.egress.node import Egress
-
-    network, secrets = json.loads(sys.stdin.readline())
-    with Store.init(folder / "store", cache=folder / "cache", spool=folder / "spool") as store:
-        egress = Egress(store, folder, node="node", policy_file=folder / "policy.toml")
-        await egress.start()
-        assert egress.unavailable is None, egress.unavailable
-        for name, value in secrets.items():
-            app = FastAPI()
-            app.include_router(egress.router)
-            async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as api:
-                reply = await api.post("http://127.0.0.1/secrets", json={"name": name, "value": value})
-                reply.raise_for_status()
-        link = await egress.attach("sandbox", await egress.seal(network))
-        print(json.dumps([link.namespace, egress.ca_pem]), flush=True)
-        await asyncio.to_thread(sys.stdin.read)
-        await egress.close()
+    authority = Authority.generate()
+    gateway = Gateway(read_policy(folder / "policy.toml"), authority, None, None, lambda *_: True)
+    await gateway.start()
+    link = await gateway.attach("sandbox", parse_options(json.loads(sys.stdin.readline())))
+    print(json.dumps([link.namespace, authority.certificate_pem]), flush=True)
+    await asyncio.to_thread(sys.stdin.read)
 
 
 if __name__ == "__main__":
-    import uvloop
-
-    uvloop.run(_serve(Path(sys.argv[1])))
+    asyncio.run(_serve(Path(sys.argv[1])))
