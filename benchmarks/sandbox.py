@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -12,6 +13,7 @@ from benchmarks import sandbox_peers as peers
 from benchmarks.footprint import footprint
 from benchmarks.report import Table, chosen_rows, elapsed, seconds, size
 from lifecycle.cli.demo import folder_bytes
+from lifecycle.cli.templates import build
 from lifecycle.client import Access, ApiError, Client
 from snapstore.store import Store
 from tests.support.proxy import Proxy
@@ -27,7 +29,8 @@ EDIT = "date > edited"
 
 @contextlib.contextmanager
 def _node(folder: Path) -> Iterator[Service]:
-    with Service(seeded_store(folder / "store"), folder / "node", *QUIET) as node:
+    with Service(folder / "store", folder / "node", *QUIET) as node:
+        build(node.client, "base", {}, lambda line: None)
         yield node
 
 
@@ -59,13 +62,12 @@ def create(table: Table, folder: Path) -> None:
     with _node(folder) as node:
         client = node.client
         files = _restored(node.store, client.request("GET", "/templates")[0]["snapshot"], folder)
-        ours, boots = [], []
+        ours = []
         for _ in range(REPEATS):
             ours.append(elapsed(lambda: client.run(client.create(), "true")))
             client.kill(client.sandboxes()[0]["sandboxID"])
         boots = [peers.cold_boot_s(files) for _ in range(3)]
     _compare(table, "Create from a template", ours, boots, "cold boot", 1 / 4)
-    table.note(f"The first create on a node with an empty cache took {seconds(ours[0])}.")
 
 
 def resume(table: Table, folder: Path) -> None:
@@ -111,13 +113,24 @@ def fork(table: Table, folder: Path) -> None:
     table.add("Bytes stored by a fork into 8", size(added), peer, added / checkpoint, "1, plus records", met)
 
 
+def idle(table: Table, folder: Path) -> None:
+    with _node(folder) as node:
+        sandbox = _used(node.client)
+        added = []
+        for _ in range(3):
+            added.append(node.client.checkpoint(sandbox.id).new_bytes)
+            time.sleep(60 if len(added) < 3 else 0)
+    table.add("Bytes added by a checkpoint after an idle minute", size(added[-1]))
+
+
 def far(table: Table, folder: Path) -> None:
     import boto3
 
     with S3Server() as server, Proxy.far(server.endpoint) as proxy:
         os.environ.update(server.environment())
-        location, ours = seeded_store(server.fresh_url()), []
+        location, ours = seeded_store(server.fresh_url(), templates=()), []
         with Service(location, folder / "near", *QUIET) as near:
+            build(near.client, "base", {}, lambda line: None)
             sandbox = _used(near.client)
             near.client.pause(sandbox.id)
             near.stop()
@@ -173,7 +186,7 @@ def rounds(table: Table, folder: Path) -> None:
 def main() -> None:
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     table = Table("Sandboxes (QEMU emulation, 1 GiB guest)")
-    for row in chosen_rows({row.__name__: row for row in (create, resume, fork, far, rounds)}, __doc__):
+    for row in chosen_rows({row.__name__: row for row in (create, resume, fork, idle, far, rounds)}, __doc__):
         with tempfile.TemporaryDirectory() as folder:
             row(table, Path(folder))
     table.print()

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from gateway import wiring
 from lifecycle import channel as agent
-from lifecycle.control.records import Checkpoint, Sandbox
+from lifecycle.control.records import Sandbox
 from lifecycle.egress.node import Egress, Link
 from lifecycle.errors import GuestUnresponsive, ServiceError
 from lifecycle.machine import Host, Machine
+from snapstore.results import SnapshotInfo
 
 BOOT_PATIENCE = 4
 """How many times as long a boot may take to answer as a loaded VM."""
@@ -28,13 +29,12 @@ class Guest:
 
     @classmethod
     async def start(
-        cls, host: Host, egress: Egress, record: Sandbox, point: Checkpoint, memory: bool, timeout_s: float
+        cls, host: Host, egress: Egress, record: Sandbox, info: SnapshotInfo, memory: bool, timeout_s: float
     ) -> "Guest":
         """Returns once the agent has set the clock and reseeded. A failure leaves nothing behind."""
-        memory = memory and point.memory
         link = await egress.attach(record.id, record.options.egress)
         try:
-            machine = await asyncio.to_thread(host.start, point.id, link.namespace, memory=memory)
+            machine = await asyncio.to_thread(host.start, info, link.namespace, memory=memory)
         except BaseException:
             await link.close()
             raise

@@ -6,6 +6,7 @@ that raises `Elsewhere`, and the API passes the request on.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import random
 import time
@@ -26,9 +27,12 @@ from lifecycle.egress.node import Egress
 from lifecycle.errors import Busy, CannotLoad, Missing
 from lifecycle.machine import Host, refusal
 from snapstore.errors import Conflict, SnapstoreError, Superseded
+from snapstore.results import SnapshotInfo
 from snapstore.store import Store
 
 log = logging.getLogger(__name__)
+
+SNAPSHOTS_REMEMBERED = 64
 
 Held = Running | Stored[Sandbox]
 """A sandbox under its lock: running here, or else paused or orphaned."""
@@ -60,6 +64,8 @@ class Node:
         self.running: dict[str, Running] = {}
         self.room = Room(settings)
         self.locks = Locks()
+        # Snapshots never change, and one start asks about its snapshot several times.
+        self._show = functools.lru_cache(SNAPSHOTS_REMEMBERED)(store.show)
         self.tasks = Tasks()
         self.orphans_likely = asyncio.Event()
         self.leases = Leases(store, settings, host.fingerprint, self.orphans_likely.set)
@@ -112,8 +118,7 @@ class Node:
                 yield running or await self._unowned(sandbox_id)
             except Superseded as error:
                 if (lost := self.running.get(sandbox_id)) is not None:
-                    log.warning("%s; ending its VM here", error, extra={"sandbox": sandbox_id})
-                    await self.drop(lost)
+                    await self.lose(lost, error)
                 raise Raced from None
 
     async def _await_lease(self, sandbox_id: str) -> None:
@@ -145,9 +150,12 @@ class Node:
             return held.record
         return (await self.swap(held, change)).record
 
+    async def describe(self, snapshot: str) -> SnapshotInfo:
+        return await read(lambda: self._show(snapshot))
+
     async def place(self, point: Checkpoint, memory: bool = True) -> None:
         """Return if this node should start `point`; otherwise name one that can."""
-        info = await read(lambda: self.store.show(point.id)) if memory and point.memory else None
+        info = await self.describe(point.id) if memory and point.memory else None
         reason = None if info is None else self.host.refusal(info)
         if reason is None and not self.leases.draining:
             self.leases.require()
@@ -165,7 +173,8 @@ class Node:
         )
 
     async def start_guest(self, record: Sandbox, point: Checkpoint, memory: bool = True) -> Guest:
-        return await Guest.start(self.host, self.egress, record, point, memory, self.settings.agent_timeout_s)
+        info, timeout_s = await self.describe(point.id), self.settings.agent_timeout_s
+        return await Guest.start(self.host, self.egress, record, info, memory and point.memory, timeout_s)
 
     async def launch(
         self,
@@ -244,7 +253,7 @@ class Node:
             return known[record.head], branch.epoch
         if branch.head in known:
             return known[branch.head], branch.epoch
-        info = await read(lambda: self.store.show(str(branch.head)))
+        info = await self.describe(branch.head)
         memory = "mem" in info.images
         head = Checkpoint(id=info.id, parent=info.parent, time=info.time, kind="recovered", memory=memory)
         return head, branch.epoch
@@ -259,7 +268,8 @@ class Node:
         """Take a paused or orphaned sandbox and start it, at `point` or else at its head."""
         before = stored.record
         orphan = before.state is State.RUNNING
-        head, epoch = await self.durable_head(before)
+        likely = point.id if point else before.head
+        (head, epoch), _ = await asyncio.gather(self.durable_head(before), self.describe(likely))
         await self.place(point or head, memory)
 
         def take(record: Sandbox) -> None:
@@ -287,8 +297,17 @@ class Node:
         claim = guest = None
         try:
             claim = Claim(self.store, self.sandboxes, await self.swap(stored, take))
-            await claim.take_branch(epoch)
-            guest = await self.start_guest(claim.record, point or head, memory)
+            # The record has made this node the owner. The epoch is needed only for a commit.
+            started, fenced = await asyncio.gather(
+                self.start_guest(claim.record, point or head, memory),
+                claim.take_branch(epoch),
+                return_exceptions=True,
+            )
+            guest = started if isinstance(started, Guest) else None
+            if isinstance(fenced, BaseException):
+                raise fenced
+            if isinstance(started, BaseException):
+                raise started
             if point is not None and point.id != head.id:
                 await asyncio.to_thread(self.store.rollback, before.branch, point.id, epoch=claim.epoch)
                 await claim.update(lambda record: setattr(record, "head", point.id))
@@ -300,13 +319,13 @@ class Node:
                 with contextlib.suppress(SnapstoreError):
                     await claim.update(give_up)
             raise
-        fields = {"sandbox": before.id, "checkpoint": guest.machine.base}
+        fields = {"sandbox": before.id, "checkpoint": started.machine.base}
         if orphan:
             meters.FAILOVERS.inc()
             log.warning("its owner died; resumed from the last durable checkpoint", extra=fields)
         else:
             log.info("resumed", extra=fields)
-        return self._admit(claim, guest)
+        return self._admit(claim, started)
 
     async def here(self, held: Held) -> Running:
         """For what needs a running sandbox: an orphan is recovered first."""
@@ -353,6 +372,12 @@ class Node:
             await running.guest.stop()
         finally:
             self.room.give_back(record.id)
+
+    async def lose(self, running: Running, why: Superseded) -> None:
+        record = running.record
+        log.warning("%s; ending its VM here", why, extra={"sandbox": record.id})
+        await self.drop(running)
+        self.tasks.spawn(flush_leftovers(self.store, record.branch), "emptying the spool", record.id)
 
     async def bury(self, stored: Stored[Sandbox]) -> None:
         """Remove what a killed sandbox leaves. Upkeep finishes it if this fails."""

@@ -57,7 +57,7 @@ async def create(
             rebuilt, origin = await source(point.id)
             if rebuilt.id == point.id:
                 raise
-            raise Raced from error
+            raise Raced(f"{origin.template} has been built again; try once more") from error
 
     if idempotency is None:
         return await launch()

@@ -14,7 +14,8 @@ from lifecycle.control.guest import Guest
 from lifecycle.control.records import Checkpoint, Kind, Sandbox
 from lifecycle.control.settings import Settings
 from lifecycle.control.tasks import Tasks
-from snapstore.errors import Conflict, NotFound, Superseded
+from lifecycle.machine import Checkpoint as Cut
+from snapstore.errors import Conflict, NoSpace, NotFound, Superseded
 from snapstore.store import Store
 
 log = logging.getLogger(__name__)
@@ -54,9 +55,18 @@ class Running:
         return self.claim.record
 
     async def cut(
-        self, kind: Kind, label: str | None = None, retention_s: int | None = None, halt: bool = False
+        self,
+        kind: Kind,
+        label: str | None = None,
+        retention_s: int | None = None,
+        *,
+        halt: bool = False,
+        may_upload: bool = True,
     ) -> Checkpoint:
-        """Stage a checkpoint. With `halt` the guest stays frozen until `carry_on` or its end."""
+        """Stage a checkpoint. With `halt` the guest stays frozen until `carry_on` or its end.
+
+        With `may_upload`, one that the spool has no room for goes straight to the store.
+        """
         machine, channel, branch = self.guest.machine, self.guest.channel, self.record.branch
         loop = asyncio.get_running_loop()
 
@@ -69,22 +79,30 @@ class Running:
             branch,
             epoch=self.claim.epoch,
             labels={"kind": kind},
-            stage=True,
             stay_frozen=halt,
             on_cut=on_cut,
         )
+
+        async def save() -> Cut:
+            try:
+                return await asyncio.to_thread(checkpoint, stage=True)
+            except NoSpace:
+                if not may_upload:
+                    raise
+            return await asyncio.to_thread(checkpoint, stage=False)
+
         parent, now = machine.base, time.time()
         self.halting = halt
         self.last_cut = time.monotonic()
         try:
             try:
-                made = await asyncio.to_thread(checkpoint)
+                made = await save()
             except Superseded:
                 raise
             except Conflict:
                 # A rollback or pause that was reported as failed has moved the head after all.
                 await self.move_head(str(machine.base))
-                made = await asyncio.to_thread(checkpoint)
+                made = await save()
         except BaseException:
             self.halting = False
             channel.after_checkpoint()
@@ -98,6 +116,7 @@ class Running:
             label=label,
             expires_at=None if retention_s is None else now + retention_s,
             frozen_s=made.frozen_s,
+            new_bytes=0 if made.staged else made.new_bytes,
         )
         self.staged.append(entry)
         return entry

@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 
 from lifecycle.channel import ChannelError
 from lifecycle.control import history, operations
-from lifecycle.control.claim import flush_leftovers
 from lifecycle.control.node import Elsewhere, Node, Raced
 from lifecycle.control.running import Running
 from lifecycle.control.states import State
@@ -86,9 +85,7 @@ class Supervisor:
                     await chore(running)
                 wait_s = rest_s
             except Superseded as error:
-                log.warning("%s; ending its VM here", error, extra={"sandbox": running.record.id})
-                await self._node.drop(running)
-                await flush_leftovers(self._node.store, running.record.branch)
+                await self._node.lose(running, error)
             finally:
                 not_before[name] = time.monotonic() + wait_s
 
@@ -136,7 +133,8 @@ class Supervisor:
 
     async def _adopt_orphans(self) -> None:
         node = self._node
-        node.leases.require()
+        while not node.leases.held:
+            await asyncio.sleep(TICK_S)
         for record, _ in (await node.sandboxes.all()).values():
             owned = record.id in node.running or record.owner in node.leases.peers
             if record.state in (State.CREATING, State.RUNNING) and not owned and not node.leases.draining:

@@ -46,7 +46,7 @@ async def checkpoint(
     running = await node.here(held)
     if wait:
         await running.claim.confirm()
-    entry = await running.cut("requested", label, retention_s)
+    entry = await running.cut("requested", label, retention_s, may_upload=wait)
     if wait:
         await running.settle()
     return entry, wait
@@ -78,7 +78,7 @@ async def rollback(node: Node, held: Held, name: str) -> tuple[Checkpoint, Check
         abandoned, _ = await node.durable_head(held.record)
         await node.resume(held, held.record.timeout_s, point=target)
         return target, abandoned
-    if target.memory and (reason := node.host.refusal(await asyncio.to_thread(node.store.show, target.id))):
+    if target.memory and (reason := node.host.refusal(await node.describe(target.id))):
         raise CannotLoad(
             f"this node cannot load that checkpoint ({reason}); pause the sandbox, then roll back"
         )

@@ -69,6 +69,15 @@ def test_sigterm_pauses_every_sandbox_and_their_handles_carry_on(folder):
         assert sandboxes[0].get_info().metadata == {}
 
 
+def test_a_change_larger_than_the_spool_can_still_be_paused(folder):
+    with Service(seeded_store(folder / "store"), folder / "node", "--spool-size", "1M") as node:
+        sandbox, data = node.create(), os.urandom(3 << 20)
+        sandbox.files.write("/dev/shm/large", data)
+        assert sandbox.pause()
+        assert node.client.history(sandbox.sandbox_id)[0].new_bytes > len(data)
+        assert sandbox.connect().files.read("/dev/shm/large", format="bytes") == data
+
+
 def test_automatic_checkpoints_are_bounded_and_upkeep_gives_bytes_back(folder):
     options = ["--checkpoint-interval", "1", "--keep-checkpoints", "2", "--upkeep-interval", "2"]
     with Service(seeded_store(folder / "store"), folder / "node", *options) as node:
