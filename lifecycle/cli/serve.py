@@ -154,9 +154,8 @@ def _key(state_dir: Path) -> str:
 
 
 def _open_store(args: argparse.Namespace) -> "Store":
-    from snapstore.store import Store
-
     from snapstore.errors import NotAStore
+    from snapstore.store import Store
 
     location = args.store if "://" in args.store else str(arguments.path(args.store))
     options = {

@@ -7,11 +7,10 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from snapstore.store import Store
-
 from lifecycle.control.records import Sandbox
 from lifecycle.control.registry import Sandboxes, Stored, read
 from snapstore.errors import Conflict, NotFound, Superseded
+from snapstore.store import Store
 
 
 class Claim:

@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from snapstore.store import Store
-
 from lifecycle.control.records import ID_PATTERN, Sandbox, Versioned
 from lifecycle.errors import Missing
 from snapstore.errors import Conflict, Damaged, NotFound, Unavailable, Unsupported
+from snapstore.store import Store
 
 log = logging.getLogger(__name__)
 

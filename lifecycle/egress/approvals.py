@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
-from snapstore.store import Store
-
 from gateway.errors import Unreachable
 from gateway.surroundings import Question
 from lifecycle.control.records import Versioned
@@ -20,6 +18,7 @@ from lifecycle.egress.threads import in_thread
 from lifecycle.errors import BadRequest, Missing, WrongState
 from snapstore.errors import Conflict, NotFound, SnapstoreError
 from snapstore.results import Record
+from snapstore.store import Store
 
 Answer = Literal["once", "sandbox", "deny"]
 

@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from snapstore.store import Store
-
 from lifecycle.control.records import Versioned
 from lifecycle.egress.threads import in_thread
 from lifecycle.errors import BadRequest
 from snapstore.errors import Conflict, Damaged, NotFound, SnapstoreError
+from snapstore.store import Store
 
 FLUSH_S = 2
 BATCH_BYTES = 256 * 1024

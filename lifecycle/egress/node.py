@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter
-from snapstore.store import Store
 
 import gateway.link
 from gateway.authority import Authority
@@ -26,6 +25,7 @@ from lifecycle.egress.secrets import Secrets
 from lifecycle.egress.vaults import AWS, RECORDS, AwsVault, RecordVault, Vault, configured_vault
 from lifecycle.errors import BadRequest, Busy
 from snapstore.errors import Conflict
+from snapstore.store import Store
 
 _AUTHORITIES = "egress/authorities/"
 _AUTHORITY = "the certificate authority"

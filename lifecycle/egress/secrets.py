@@ -10,8 +10,6 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from snapstore.store import Store
-
 from gateway.credentials import RANDOMIZED, Secret, check_value
 from gateway.errors import Unreachable
 from lifecycle.control.records import Versioned
@@ -19,6 +17,7 @@ from lifecycle.egress.threads import in_thread
 from lifecycle.egress.vaults import Vault
 from lifecycle.errors import BadRequest, Missing, ServiceError, WrongState
 from snapstore.errors import Conflict, SnapstoreError, WrongKey
+from snapstore.store import Store
 
 CACHE_S = 5
 _CACHE_ENTRIES = 4096

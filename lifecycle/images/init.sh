@@ -9,7 +9,7 @@ exec </dev/console >/dev/console 2>&1
 for module in /modules/*.ko; do
   [ -e "$module" ] && insmod "$module"
 done
-for _ in $(seq 100); do
+for _ in $(seq 20); do
   [ -b /dev/vda ] && break
   sleep 0.1
 done

@@ -6,25 +6,21 @@ import re
 import struct
 import tarfile
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+import pyzstd
+
+from lifecycle.images import modules
 from lifecycle.images.cache import cached
 from lifecycle.images.debian import SUITE, bootstrap
 from lifecycle.images.errors import ImageError
 from lifecycle.images.programs import Progress, find_program, quiet, run_program
 
-_MODULES = (
-    "virtio_mmio",
-    "virtio_blk",
-    "virtio_net",
-    "virtio_console",
-    "vmw_vsock_virtio_transport",
-    "overlay",
-    "fuse",
-)
 _ELF = b"\x7fELF"
 _PT_INTERP = 3
+_MAX_BYTES = 1 << 30
 
 
 class Kernel(NamedTuple):
@@ -45,23 +41,31 @@ def debian_kernel(progress: Progress = quiet) -> Kernel:
             _take_parts(archive, folder)
         tarball.unlink()
 
-    folder = cached("kernel", [SUITE, _MODULES], build)
+    folder = cached("kernel", [SUITE, modules.WANTED], build)
     return Kernel(folder / "vmlinuz", tuple(sorted(folder.glob("*.ko"))), folder / "busybox")
 
 
-def own_kernel(image: Path) -> Kernel:
-    """The user's kernel, which must have its virtio drivers and ext4 built in."""
+def own_kernel(image: Path, tarball: Path | None, folder: Path) -> Kernel:
+    """The user's kernel. Its modules, if the tarball or this host has any, are put in `folder`."""
     try:
-        with image.open("rb") as file:
-            head = file.read(0x250)
+        if image.stat().st_size > _MAX_BYTES:
+            raise ImageError(f"the kernel {image} is larger than {_MAX_BYTES >> 20} MiB")
+        data = image.read_bytes()
     except OSError as error:
         raise ImageError(f"cannot read the kernel {image}: {error.strerror}") from None
-    if not head.startswith(_ELF) and not _is_bzimage(head):
+    if not data.startswith(_ELF) and not _is_bzimage(data):
         raise ImageError(f"{image} is neither a bzImage nor an ELF kernel")
     busybox = Path(find_program("busybox", "busybox-static"))
     if not _is_static(busybox):
         raise ImageError(f"{busybox} is linked dynamically: install the package busybox-static")
-    return Kernel(image, (), busybox)
+    if release := _release(data):
+        try:
+            with tarfile.open(tarball) if tarball else nullcontext() as archive:
+                carried = modules.in_tarball(archive, release) if archive else None
+                modules.write_modules(carried or modules.on_host(release), folder)
+        except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise ImageError(f"{tarball} is not a usable root file system tarball: {error}") from None
+    return Kernel(image, tuple(sorted(folder.glob("*.ko"))), busybox)
 
 
 def elf_kernel(image: Path) -> Path:
@@ -75,7 +79,10 @@ def elf_kernel(image: Path) -> Path:
     def build(folder: Path) -> None:
         offset, length = struct.unpack_from("<II", data, 0x248)
         start = (data[0x1F1] + 1) * 512 + offset
-        _decompress(data[start : start + length], folder / "vmlinux")
+        try:
+            _decompress(data[start : start + length], folder / "vmlinux")
+        except (zlib.error, lzma.LZMAError, pyzstd.ZstdError) as error:
+            raise ImageError(f"cannot decompress the kernel: {error}") from None
 
     return cached("elf", hashlib.sha256(data).hexdigest(), build) / "vmlinux"
 
@@ -87,8 +94,6 @@ def _decompress(payload: bytes, output: Path) -> None:
     elif payload.startswith(b"\xfd7zXZ"):
         output.write_bytes(lzma.decompress(payload[:-4]))
     elif payload.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyzstd
-
         output.write_bytes(pyzstd.decompress(payload[:-4]))
     elif payload.startswith(b"\x02\x21\x4c\x18"):
         packed = output.with_suffix(".lz4")
@@ -109,31 +114,24 @@ def _is_static(program: Path) -> bool:
     return all(struct.unpack_from("<I", data, table + i * entry_bytes)[0] != _PT_INTERP for i in range(count))
 
 
+def _release(kernel: bytes) -> str | None:
+    """What `uname -r` will say, which names the folder of its modules."""
+    if kernel.startswith(_ELF):
+        found = re.search(rb"Linux version (\d[\w.+~-]{0,63}) ", kernel)
+    else:
+        start = struct.unpack_from("<H", kernel, 0x20E)[0] + 0x200
+        found = re.match(rb"(\d[\w.+~-]{0,63}) ", kernel[start : start + 65])
+    return found[1].decode() if found else None
+
+
 def _take_parts(archive: tarfile.TarFile, folder: Path) -> None:
-    members = {Path(member.name).name: member for member in archive if member.isfile()}
+    def read(pattern: str) -> bytes:
+        for member in archive:
+            if member.isfile() and re.search(pattern, member.name) and (file := archive.extractfile(member)):
+                return file.read()
+        raise ImageError(f"Debian's kernel packages hold nothing like {pattern}")
 
-    def read(member: tarfile.TarInfo | None, what: str) -> bytes:
-        file = archive.extractfile(member) if member else None
-        if file is None:
-            raise ImageError(f"Debian's kernel packages hold no {what}")
-        return file.read()
-
-    def ending(pattern: str) -> bytes:
-        return read(next((m for m in archive if m.isfile() and re.search(pattern, m.name)), None), pattern)
-
-    (folder / "vmlinuz").write_bytes(ending(r"/boot/vmlinuz-"))
-    (folder / "busybox").write_bytes(ending(r"/bin/busybox$"))
-    taken: list[str] = []
-
-    def take(name: str) -> None:
-        if name in taken:
-            return
-        module = read(members.get(f"{name}.ko"), f"module {name}")
-        needs = re.search(rb"\0depends=([^\0]*)\0", module)
-        for other in filter(None, needs[1].decode().split(",") if needs else ()):
-            take(other)
-        (folder / f"{len(taken):02}-{name}.ko").write_bytes(module)
-        taken.append(name)
-
-    for name in _MODULES:
-        take(name)
+    kernel = read(r"/boot/vmlinuz-")
+    (folder / "vmlinuz").write_bytes(kernel)
+    (folder / "busybox").write_bytes(read(r"/bin/busybox$"))
+    modules.write_modules(modules.in_tarball(archive, _release(kernel) or ""), folder)

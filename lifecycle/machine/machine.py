@@ -56,6 +56,8 @@ class Machine:
         self._one_stop = threading.Lock()
         self._guard = threading.Lock()
         self._held = False
+        self._parked = False
+        """Left frozen by a checkpoint. Apart from `_held`, so that its failure undoes no `freeze`."""
         self._cutting = False
         self._paused = False
         self._stop_reason: str | None = None
@@ -71,7 +73,7 @@ class Machine:
 
     @property
     def frozen(self) -> bool:
-        return self._held
+        return self._held or self._parked
 
     @property
     def stopped(self) -> bool:
@@ -109,7 +111,7 @@ class Machine:
 
     def thaw(self) -> None:
         with self._guard:
-            self._held = False
+            self._held = self._parked = False
             if not self._cutting:
                 self._run()
 
@@ -132,7 +134,7 @@ class Machine:
             if store is None:
                 raise VmmError("the machine was booted without a store")
             self._settle_doubts(store, branch)
-            was_held = self._held
+            was_parked = self._parked
             layers = None
             try:
                 layers, frozen_s = self._cut(stay_frozen)
@@ -153,9 +155,10 @@ class Machine:
                     epoch=epoch,
                 )
             except BaseException:
-                with contextlib.suppress(VmmError):
-                    if stay_frozen and not was_held:
-                        self.thaw()
+                with contextlib.suppress(VmmError), self._guard:
+                    self._parked &= was_parked
+                    if not self.frozen:
+                        self._run()
                 with contextlib.suppress(SnapstoreError):
                     if self._view is not None and layers is not None:
                         self._view.abandon(layers)
@@ -251,8 +254,8 @@ class Machine:
         finally:
             with self._guard:
                 self._cutting = False
-                self._held |= stay_frozen
-                if not self._held:
+                self._parked |= stay_frozen
+                if not self.frozen:
                     self._run()
         return layers, time.monotonic() - started
 

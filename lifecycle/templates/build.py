@@ -1,6 +1,7 @@
 """Turns a recipe into a snapshot. The recipe's commands run only inside the guest."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -56,10 +57,11 @@ def _boot(host: Host, recipe: Recipe, namespace: str | None, progress: Progress)
     tarball = Path(recipe.tarball).expanduser() if recipe.tarball is not None else None
     if tarball is not None and not tarball.is_file():
         raise InvalidInput(f"the tarball {tarball} is not a file")
-    kernel = (
-        debian_kernel(progress) if recipe.kernel is None else own_kernel(Path(recipe.kernel).expanduser())
-    )
     with host.scratch() as scratch:
+        if recipe.kernel is None:
+            kernel = debian_kernel(progress)
+        else:
+            kernel = own_kernel(Path(recipe.kernel).expanduser(), tarball, Path(scratch))
         if tarball is None:
             system = debian_tarball([*BASE_PACKAGES, *recipe.packages], progress, bare=recipe.bare_packages)
             disk = root_disk(system, recipe.disk_mib << 20, progress)
@@ -92,33 +94,19 @@ def _talk(machine: Machine, settings: Settings, work: Callable[[Channel], Awaita
             cause = ending.result()
         except ChannelError as error:
             cause = str(error)
-        raise TemplateError(
-            f"the build failed: {cause}. The guest's console:\n{machine.console()[-_LAST_WORDS:]}"
-        )
+        # What explains a panic comes before its trace.
+        console = "".join(re.split(r"(Kernel panic.*)", machine.console())[:2])[-_LAST_WORDS:]
+        raise TemplateError(f"the build failed: {cause}. The guest's console:\n{console}")
 
     asyncio.run(race())
 
 
 async def _prepare(channel: Channel, recipe: Recipe, progress: Progress) -> None:
-    def show(output: bytes) -> None:
-        for line in _printable(output).splitlines():
-            progress(f"  {line}")
-
     if recipe.tarball is None:
         await channel.write_file("/etc/profile", PROFILE.encode(), user="root", mode=0o644)
     for command in recipe.setup:
         progress(f"Running {command}")
-        try:
-            done = await channel.run(command, user="root", timeout_s=SETUP_TIMEOUT_S, on_output=show)
-        except AgentTimeout:
-            raise TemplateError(
-                f"the set-up command {command!r} did not end within {SETUP_TIMEOUT_S} s"
-            ) from None
-        if done.exit_code != 0:
-            words = _printable((done.stdout + done.stderr)[-_LAST_WORDS:])
-            raise TemplateError(
-                f"the set-up command {command!r} exited with status {done.exit_code}:\n{words}"
-            )
+        await _set_up(channel, command, progress)
     if recipe.start:
         progress(f"Starting {recipe.start}")
         await channel.spawn(recipe.start, user="user")
@@ -128,6 +116,27 @@ async def _prepare(channel: Channel, recipe: Recipe, progress: Progress) -> None
     await channel.warm()
     # Otherwise every sandbox would write the same dirty blocks, and a boot from the disk would lack them.
     await channel.sync()
+
+
+async def _set_up(channel: Channel, command: str, progress: Progress) -> None:
+    unfinished = b""
+
+    def show(output: bytes) -> None:
+        nonlocal unfinished
+        *lines, rest = re.split(rb"[\r\n]", unfinished + output)
+        unfinished = rest[:_LAST_WORDS]
+        for line in filter(None, lines):
+            progress(f"  {_printable(line[:_LAST_WORDS])}")
+
+    what = f"the set-up command {command!r}"
+    try:
+        done = await channel.run(command, user="root", timeout_s=SETUP_TIMEOUT_S, on_output=show)
+    except AgentTimeout:
+        raise TemplateError(f"{what} did not end within {SETUP_TIMEOUT_S} s") from None
+    show(b"\n")
+    if done.exit_code != 0:
+        words = _printable((done.stdout + done.stderr)[-_LAST_WORDS:])
+        raise TemplateError(f"{what} exited with status {done.exit_code}:\n{words}")
 
 
 async def _await_ready(channel: Channel, command: str) -> None:

@@ -71,7 +71,7 @@ class Templates:
             if found := self._find(name, unusable):
                 return found
             progress(f"Building the template {name}, which is done once")
-            return self._build(name, BUILT_IN[name], built_in_digest(name), (None, None), progress)
+            return self._build(name, BUILT_IN[name], built_in_digest(name), progress)
 
     def build(self, name: str, recipe: Recipe, progress: Progress = quiet) -> Template:
         """Replaces any template of that name, a built-in one too, once the build has succeeded."""
@@ -81,10 +81,9 @@ class Templates:
                 "underscores, starting with a letter or digit"
             )
         recipe.check()
-        if recipe == BUILT_IN.get(name):
-            return self._build(name, recipe, built_in_digest(name), (None, None), progress)
-        with self._network() if self._network else nullcontext((None, None)) as network:
-            return self._build(name, recipe, None, network, progress)
+        return self._build(
+            name, recipe, built_in_digest(name) if recipe == BUILT_IN.get(name) else None, progress
+        )
 
     def list(self) -> list[Template]:
         """Those that have been built, by name."""
@@ -112,17 +111,13 @@ class Templates:
                 return build.template
         return None
 
-    def _build(
-        self,
-        name: str,
-        recipe: Recipe,
-        digest: str | None,
-        network: tuple[str | None, str | None],
-        progress: Progress,
-    ) -> Template:
+    def _build(self, name: str, recipe: Recipe, digest: str | None, progress: Progress) -> Template:
         branch = f"{_PREFIX}{name}/{secrets.token_hex(6)}"
         try:
-            snapshot = build_snapshot(self._host, recipe, branch, *network, progress)
+            with self._network() if self._network else nullcontext((None, None)) as (namespace, ca_pem):
+                # A built-in recipe needs no network, but takes the certificate to spare its sandboxes that.
+                namespace = None if digest else namespace
+                snapshot = build_snapshot(self._host, recipe, branch, namespace, ca_pem, progress)
         except BaseException:
             with contextlib.suppress(SnapstoreError):
                 self._store.delete(branch)

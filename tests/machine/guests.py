@@ -4,10 +4,9 @@ import asyncio
 import os
 from pathlib import Path
 
-from snapstore.store import Store
-
 from gateway.wiring import GATEWAY_ADDRESS
-from lifecycle.channel import Channel, Settings
+from lifecycle.channel import AgentTimeout, Channel, Settings
+from snapstore.store import Store
 
 TIMEOUT_S = 600
 ASK_THE_GATEWAY = f"/run/snapbox/busybox arping -f -w 120 -I eth0 {GATEWAY_ADDRESS}"
@@ -45,8 +44,26 @@ class Guest:
             if not self.machine.frozen:
                 self._runner.run(reconnect())
 
-    def ended(self):
-        return self._runner.run(asyncio.wait_for(self.machine.ended(), TIMEOUT_S))
+    def answers(self, timeout_s):
+        try:
+            self._runner.run(self._channel.ping(timeout_s))
+        except AgentTimeout:
+            return False
+        return True
+
+    def ended(self, by=None):
+        """Why the VMM has ended. `by` is a command that may not live to answer."""
+
+        async def wait():
+            ending = asyncio.gather(
+                *([self._channel.run(by, user="root")] if by else []), return_exceptions=True
+            )
+            try:
+                return await asyncio.wait_for(self.machine.ended(), TIMEOUT_S)
+            finally:
+                ending.cancel()
+
+        return self._runner.run(wait())
 
     def __enter__(self):
         return self

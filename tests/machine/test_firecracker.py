@@ -9,15 +9,16 @@ import pytest
 from gateway.namespace import Namespace
 from gateway.wiring import GATEWAY_MAC
 from lifecycle.machine import Host
+from lifecycle.machine.description import LABEL, describe
 from lifecycle.templates import Recipe, Templates
 from lifecycle.vmm import Shape, VmmError, choose_driver
 from lifecycle.vmm.firecracker import Firecracker, FirecrackerVm
 from snapstore.errors import Superseded
 from tests.machine.guests import ASK_THE_GATEWAY, Guest, leftovers, open_store
 from tests.support import kvm
-from tests.support.guest import guest_parts
+from tests.support.guest import DISK_BYTES, guest_parts
 
-pytestmark = [pytest.mark.firecracker, pytest.mark.slow]
+pytestmark = [pytest.mark.firecracker, pytest.mark.slow, pytest.mark.timeout(1800)]
 
 MEMORY_MIB = 192
 
@@ -72,7 +73,7 @@ def story(location, template, firecracker):
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setattr(FirecrackerVm, "save", noting_the_kind)
-        seen["refusal"] = host.refusal(store.show(template))
+        seen["refusal"] = host.refusal(template)
         with Guest(host.start(template, memory=False)) as guest:
             sleeper = guest.spawn(["sleep", "10000"])
             mark(guest, "created")
@@ -114,12 +115,13 @@ def story(location, template, firecracker):
 
 
 @pytest.fixture(scope="module")
-def seen(host):
+def seen(host, base):
     firecracker = kvm.firecracker()
-    guest_parts()
-    # The disk is made under QEMU, which is much quicker where Firecracker itself runs emulated.
-    template = Templates(host).build("for-firecracker", Recipe(memory_mib=MEMORY_MIB))
-    return kvm.run(story, host.store.location, template.snapshot, firecracker, timeout_s=1500)
+    # The disk comes from QEMU, and the memory is small, since Firecracker itself may run emulated.
+    info = host.store.show(base)
+    small = describe(info)._replace(shape=Shape(1, MEMORY_MIB))
+    template = info._replace(labels={LABEL: small.label()})
+    return kvm.run(story, host.store.location, template, firecracker, timeout_s=1500)
 
 
 def both(*words):
@@ -188,3 +190,24 @@ def test_no_diff_of_firecracker_1_14_0_or_1_14_1_is_trusted_above_3_gib(
         assert vm.next_is_diff is trusted
     finally:
         vm.kill()
+
+
+def build_on_plain_files(firecracker):
+    node = Path(tempfile.mkdtemp())
+    driver = choose_driver("firecracker", firecracker)
+    with (
+        open_store(node / "store", node) as store,
+        Host(store, node / "machines", driver, lazy=False) as host,
+    ):
+        recipe = Recipe(memory_mib=MEMORY_MIB, disk_mib=DISK_BYTES >> 20, setup=["echo built >/made"])
+        with Guest(host.start(Templates(host).build("own", recipe).snapshot)) as guest:
+            mark(guest, "one")
+            guest.checkpoint("fc")
+        with Guest(host.start("fc")) as guest:
+            return guest.run("cat /made"), marks(guest)
+
+
+@pytest.mark.long
+def test_a_template_builds_and_runs_without_fuse():
+    guest_parts()
+    assert kvm.run(build_on_plain_files, kvm.firecracker(), timeout_s=1500) == ("built", both("one"))

@@ -162,7 +162,9 @@ def test_a_sparse_copy_is_exact_and_keeps_holes(tmp_path):
     assert (tmp_path / "copy").stat().st_blocks * 512 < 1 << 20
 
 
-@pytest.mark.parametrize("read", [own_kernel, elf_kernel])
+@pytest.mark.parametrize(
+    "read", [lambda path: own_kernel(path, None, path.parent), elf_kernel], ids=["own", "elf"]
+)
 def test_a_file_that_is_no_kernel_is_refused(tmp_path, read):
     (tmp_path / "kernel").write_bytes(bytes(4096))
     with pytest.raises(ImageError, match="neither a bzImage nor an ELF"):

@@ -18,6 +18,7 @@ from lifecycle.images.programs import find_program
 from lifecycle.machine import Host, Incompatible, refusal
 from lifecycle.vmm import VmmError
 from snapstore.errors import Superseded, Unavailable
+from snapstore.serving import View
 from tests.machine.guests import ASK_THE_GATEWAY, Guest, leftovers, open_store
 
 pytestmark = [pytest.mark.guest, pytest.mark.slow]
@@ -139,6 +140,22 @@ def test_the_guest_runs_while_its_checkpoint_is_saved(host, base, branch):
         assert marks(guest) == ["before"]
 
 
+def test_bytes_sent_to_the_agent_during_a_cut_do_not_tear_the_checkpoint(host, base, branch, monkeypatch):
+    freeze = View.freeze
+
+    def send_first(view):
+        assert not guest.answers(timeout_s=0.5)
+        return freeze(view)
+
+    with Guest(host.start(base)) as guest:
+        mark(guest, "one")
+        monkeypatch.setattr(View, "freeze", send_first)
+        guest.checkpoint(branch)
+        assert marks(guest) == ["one"]
+    with Guest(host.start(branch)) as guest:
+        assert marks(guest) == ["one"]
+
+
 def test_a_frozen_guest_stands_still_can_be_saved_twice_and_thaws(host, base, branch):
     with Guest(host.start(base)) as guest:
         guest.spawn("while :; do echo >>/dev/shm/ticks; done")
@@ -185,13 +202,12 @@ def test_a_snapshot_made_without_a_network_gains_one(host, base):
         assert GATEWAY_MAC in guest.run(ASK_THE_GATEWAY)
 
 
-def test_a_guest_that_floods_its_console_and_powers_off_is_reported(host, base, branch):
+def test_a_guest_that_floods_its_console_and_reboots_is_reported(host, base, branch):
     with Guest(host.start(base)) as guest:
         guest.run(r"yes $(printf '\033[2Jflood') | head -c 40000 >/dev/console")
         assert "flood" in guest.machine.console() and "\033" not in guest.machine.console()
         assert len(guest.machine.console()) <= 16 << 10
-        guest.spawn("sleep 1; /run/snapbox/busybox reboot -f")
-        assert guest.ended() == "the guest shut down or crashed"
+        assert guest.ended(by="/run/snapbox/busybox reboot -f") == "the guest shut down or crashed"
         with pytest.raises(VmmError, match="shut down or crashed"):
             guest.machine.checkpoint(branch)
 

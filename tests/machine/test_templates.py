@@ -1,10 +1,14 @@
 """Building, finding and deleting templates, on real guests."""
 
 import io
+import lzma
+import re
+import shutil
 import tarfile
 
 import pytest
 
+from lifecycle.images import modules
 from lifecycle.images.errors import ImageError
 from lifecycle.templates import BUILT_IN, Recipe, TemplateError, Templates
 from snapstore.errors import InvalidInput, NotFound, Unsupported
@@ -52,40 +56,58 @@ def test_base_has_its_tools_and_a_user_with_sudo(host, base):
     assert lines[:3] == ["user", "root", "42"] and lines[3].startswith("git") and lines[4].startswith("curl")
 
 
-def test_a_built_in_template_is_built_once_and_again_when_it_does_not_load(host, templates, base):
-    said = []
-    assert templates.resolve("base", said.append).snapshot == base and said == []
-    host.store.pin(base)
-    rebuilt = templates.resolve("base", said.append, unusable=base)
-    assert rebuilt.snapshot != base and "Booting" in said
-    assert templates.resolve("base") == rebuilt and len(branches(host, "base")) == 1
-
-
-def test_a_node_of_another_kind_builds_its_own_and_keeps_the_others(
-    host, templates, base, tarball, monkeypatch
+def test_a_built_in_template_is_built_again_only_where_it_does_not_load(
+    host, templates, tarball, monkeypatch
 ):
-    monkeypatch.setitem(BUILT_IN, "code-interpreter-v1", Recipe(tarball=tarball, **SMALL))
-    first = templates.resolve("code-interpreter-v1")
+    name, said = "code-interpreter-v1", []
+    monkeypatch.setitem(BUILT_IN, name, Recipe(tarball=tarball, **SMALL))
     with monkeypatch.context() as patch:
         patch.setitem(host.fingerprint, "version", "another")
-        other = templates.resolve("code-interpreter-v1")
-        assert host.refusal(host.store.show(first.snapshot)) and not host.refusal(
-            host.store.show(other.snapshot)
-        )
-    assert templates.resolve("code-interpreter-v1") == first
-    templates.delete("code-interpreter-v1")
-    assert branches(host, "code-interpreter-v1") == []
+        foreign = templates.resolve(name)
+        assert templates.resolve(name, said.append) == foreign and said == []
+    assert host.refusal(host.store.show(foreign.snapshot))
+
+    ours = templates.resolve(name, said.append)
+    assert "Booting" in said and not host.refusal(host.store.show(ours.snapshot))
+    rebuilt = templates.resolve(name, unusable=ours.snapshot)
+    assert templates.resolve(name) == rebuilt != ours
+    assert {host.store.resolve(branch) for branch in branches(host, name)} == {
+        foreign.snapshot,
+        rebuilt.snapshot,
+    }
+    templates.delete(name)
+    assert branches(host, name) == []
 
 
-def test_a_template_from_a_tarball_with_sizes_environment_and_commands(host, templates, tarball, tmp_path):
+def with_modules(tarball, folder):
+    """A copy that carries the modules of Debian's kernel, compressed as most distributions have them."""
+    kernel = guest_parts().kernel
+    release = re.search(rb"vermagic=(\S+)", kernel.modules[0].read_bytes())[1].decode()
+    copy = shutil.copy(tarball, folder)
+    with tarfile.open(copy, "a") as archive:
+        for module in kernel.modules:
+            data = lzma.compress(module.read_bytes(), preset=0)
+            info = tarfile.TarInfo(f"usr/lib/modules/{release}/kernel/{module.name.partition('-')[2]}.xz")
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return copy
+
+
+def test_a_template_from_a_tarball_and_kernel_with_sizes_environment_and_commands(
+    host, templates, tarball, tmp_path
+):
     env = {"GREETING": "a 'b' $(c)\nd"}
     said = []
     recipe = Recipe(
-        tarball=tarball,
+        tarball=with_modules(tarball, tmp_path),
+        kernel=guest_parts().elf,
         cpus=2,
         **SMALL,
         env=env,
-        setup=['echo "$GREETING" >/made; echo shown', f"mkdir -p {tmp_path}; touch {tmp_path}/where"],
+        setup=[
+            'echo "$GREETING" >/made; printf sh; sleep 0.2; printf own',
+            f"mkdir -p {tmp_path}; touch {tmp_path}/where",
+        ],
         start="sleep 1; id -u >/tmp/started; exec sleep 1000",
         ready="test -s /tmp/started",
     )
@@ -100,7 +122,7 @@ def test_a_template_from_a_tarball_with_sizes_environment_and_commands(host, tem
             "2",
             "524288",
         ]
-        assert guest.run(f"ls {tmp_path}; ps | grep -c '[s]leep 1000$'").split()[0] == "where"
+        assert guest.run(f"ls {tmp_path}; ps | grep -c '[s]leep 1000$'").split() == ["where", "1"]
 
     with pytest.raises(TemplateError, match=r"exited with status 3:\nthe cause"):
         templates.build("own", Recipe(tarball=tarball, **SMALL, setup=["echo the cause; exit 3"]))
@@ -112,8 +134,9 @@ def test_a_template_from_a_tarball_with_sizes_environment_and_commands(host, tem
         templates.resolve("own")
 
 
-def test_a_kernel_that_cannot_reach_its_disk_is_reported_with_its_console(templates, tarball):
-    # Given alone, Debian's kernel lacks its virtio modules.
+def test_a_kernel_that_cannot_reach_its_disk_is_reported_with_its_console(templates, tarball, monkeypatch):
+    # Debian's kernel has its virtio drivers as modules, which the tarball lacks.
+    monkeypatch.setattr(modules, "on_host", lambda release: {})
     recipe = Recipe(tarball=tarball, kernel=guest_parts().kernel.image, **SMALL)
     with pytest.raises(TemplateError, match="cannot mount the root disk"):
         templates.build("no-drivers", recipe)
