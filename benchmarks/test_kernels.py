@@ -45,9 +45,7 @@ def test_find_zero_pages(benchmark):
 @pytest.mark.parametrize("check", CODECS)
 def test_encode_frames(benchmark, check):
     codec = CODECS[check]
-    stored = benchmark(
-        lambda: seal_frames(codec, 0, memoryview(DATA), STORE_LEVEL)
-    )
+    stored = benchmark(lambda: seal_frames(codec, 0, memoryview(DATA), STORE_LEVEL))
     assert codec.decode(0, codec.check(0, stored[0]), FRAME_PAGES) == FRAMES[0]
 
 

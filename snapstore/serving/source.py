@@ -1,23 +1,26 @@
 """Reads of a stored image on behalf of a VM, which cannot be told to try again later."""
 
-import logging
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from snapstore.errors import Denied, SnapstoreError, Unavailable
-from snapstore.serving.sparse import PAGE, Buffer, page_count
+from snapstore.serving.sparse import Buffer
 
 if TYPE_CHECKING:
     from snapstore import Snapshot
 
 DEADLINE_S = 60.0
 
-_SEQUENTIAL_BYTES = 256 << 10
-_MAX_AHEAD_BYTES = 16 << 20
+_BLOCK = 1 << 20
+_SEQUENTIAL_BYTES = 512 << 10
+_MAX_BLOCKS_AHEAD = 8
 
 _T = TypeVar("_T")
-log = logging.getLogger(__name__)
+_readers = ThreadPoolExecutor(_MAX_BLOCKS_AHEAD, "read-ahead")
 
 
 class WouldWait(Exception):
@@ -25,7 +28,7 @@ class WouldWait(Exception):
 
 
 def retrying(attempt: Callable[[], _T], deadline_s: float) -> _T:
-    """Repeat `attempt` while the store is down. One attempt may outlast the deadline: callers time it too."""
+    """Repeat `attempt` while the store is down. An attempt may outlast the deadline: time it outside too."""
     give_up = time.monotonic() + deadline_s
     pause_s = 0.05
     while True:
@@ -39,40 +42,69 @@ def retrying(attempt: Callable[[], _T], deadline_s: float) -> _T:
 
 
 class Source:
-    """One image of an open snapshot."""
+    """One image of an open snapshot. Ahead of a sequential reader, blocks are decoded on other threads."""
 
     def __init__(self, snapshot: "Snapshot", name: str, deadline_s: float) -> None:
         self.name = name
         self.image = snapshot.image(name)
         self.size: int = self.image.size
         self.deadline_s = deadline_s
-        self._snapshot = snapshot
         self._streak_start = self._streak_end = 0
+        self._ahead: dict[int, Future[Buffer]] = {}
+        self._lock = threading.Lock()
 
     def read_now(self, offset: int, length: int) -> Buffer:
         self._follow(offset, length)
-        data: Buffer | None = self.image.read_nowait(offset, length)
-        if data is None:
+        if blocks := self._blocks(offset, length):
+            if not all(block.done() for block in blocks):
+                raise WouldWait
+            if (data := _cut(blocks, offset, length)) is not None:
+                return data
+        if (data := self.image.read_nowait(offset, length)) is None:
             raise WouldWait
         return data
 
     def read(self, offset: int, length: int) -> Buffer:
-        self._follow(offset, length)
-        streak = self._streak_end - self._streak_start
-        if streak >= _SEQUENTIAL_BYTES:
-            self._fetch_ahead(offset, min(4 * streak, _MAX_AHEAD_BYTES))
+        blocks = self._blocks(offset, length)
+        # A block that has not begun may be queued behind other VMs' blocks, so it is not waited for.
+        begun = blocks and all(block.running() or block.done() for block in blocks)
+        if begun and (data := _cut(blocks, offset, length)) is not None:
+            return data
         return retrying(lambda: self.image.read(offset, length), self.deadline_s)
 
-    def _follow(self, offset: int, length: int) -> None:
-        # Read-ahead arrives slightly out of order, so "sequential" has some slack.
-        if abs(offset - self._streak_end) > _SEQUENTIAL_BYTES + length or offset < self._streak_start:
-            self._streak_start = self._streak_end = offset
-        self._streak_end = max(self._streak_end, offset + length)
+    def _blocks(self, offset: int, length: int) -> list[Future[Buffer]]:
+        """The blocks that cover a range, or none."""
+        with self._lock, suppress(KeyError):
+            return [self._ahead[n] for n in range(offset // _BLOCK, (offset + length - 1) // _BLOCK + 1)]
+        return []
 
-    def _fetch_ahead(self, offset: int, length: int) -> None:
-        pages = range(offset // PAGE, page_count(min(offset + length, self.size)))
-        try:
-            self._snapshot.prefetch({self.name: pages})
-        except (SnapstoreError, OSError) as error:
-            # The read that follows reports whatever concerns its own pages.
-            log.debug("reading ahead in %s failed: %s", self.name, error)
+    def _follow(self, offset: int, length: int) -> None:
+        with self._lock:
+            if not self._streak_end - _SEQUENTIAL_BYTES <= offset <= self._streak_end:
+                self._streak_start = self._streak_end = offset
+            self._streak_end = max(self._streak_end, offset + length)
+            count = min((self._streak_end - self._streak_start) // _SEQUENTIAL_BYTES, _MAX_BLOCKS_AHEAD)
+            first = offset // _BLOCK
+            end = min(first + 1 + count, -(-self.size // _BLOCK)) if count else first
+            for number in [number for number in self._ahead if not first <= number < end]:
+                self._ahead.pop(number).cancel()
+            for number in range(first + 1, end):
+                if number not in self._ahead:
+                    self._ahead[number] = _readers.submit(self._read_block, number)
+
+    def _read_block(self, number: int) -> Buffer:
+        data = self.image.read_nowait(number * _BLOCK, _BLOCK)
+        return self.image.read(number * _BLOCK, _BLOCK) if data is None else data
+
+
+def _cut(blocks: list[Future[Buffer]], offset: int, length: int) -> Buffer | None:
+    """None if a block has failed: that may concern other pages than these."""
+    try:
+        parts = [memoryview(block.result()) for block in blocks]
+    except (SnapstoreError, OSError, CancelledError):
+        return None
+    parts[0] = parts[0][offset % _BLOCK :]
+    if len(parts) == 1:
+        return parts[0][:length]
+    parts[-1] = parts[-1][: (offset + length - 1) % _BLOCK + 1]
+    return b"".join(parts)
