@@ -1,6 +1,7 @@
 """cffi builders. `python native/build.py NAME...` rebuilds extensions in a checkout."""
 
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -41,7 +42,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or ["pages", "faults"]:
         with tempfile.TemporaryDirectory(dir=package.parent, prefix=".build-") as scratch:
             # cffi compiles from inside `tmpdir`, so relative source paths must hold there too.
-            os.symlink(HERE.resolve(), Path(scratch, "native"))
+            shutil.copytree(HERE, Path(scratch, "native"))
             os.chdir(package.parent)
             built = Path({"pages": pages, "faults": faults}[name]().compile(tmpdir=scratch))
             built.replace(package / built.name)

@@ -44,6 +44,7 @@ from snapstore.settings import expand, settle
 
 if TYPE_CHECKING:
     from snapstore.backends.protocol import Backend
+    from snapstore.bench import Benched
     from snapstore.read.snapshot import Snapshot, View
 
 
@@ -342,11 +343,11 @@ class Store:
             except Damaged as error:
                 raise view.explain(error) from None
 
-    def bench(self, files: Sequence[StrPath], **options: Any) -> Any:
+    def bench(self, files: Sequence[StrPath], *, progress: Progress | None = None) -> Benched:
         """Measure throughput and dedup on these images, in a scratch store beside this one."""
-        from importlib import import_module
+        from snapstore.bench import run
 
-        return import_module("snapstore.bench").run(self, files, **options)
+        return run(self, files, progress=progress)
 
     def _connect(self, *, create: bool = False) -> Node:
         with self._lock:

@@ -6,7 +6,7 @@ import stat
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from snapstore.backends.directory import describe
 from snapstore.bench.scratch import Scratch, scratch_beside
@@ -89,7 +89,7 @@ class _Bench:
         self._folder = folder
         self._key = key
 
-    def node(self, name: str) -> dict[str, str | None]:
+    def node(self, name: str) -> dict[str, Any]:
         return {"cache": f"{self._folder}/{name}", "spool": f"{self._folder}/spool", "key": self._key}
 
     def save(self, name: str, writer: Store, path: str, diff_on: str | None = None) -> tuple[Step, Saved]:

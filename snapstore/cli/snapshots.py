@@ -153,7 +153,8 @@ def run_copy(args: Namespace, context: Context) -> None:
     with ExitStack() as stack:
         target = args.to
         if args.to_key_file:
-            options = context.options | {"key": read_key_file(args.to_key_file)}
+            options = context.options
+            options["key"] = read_key_file(args.to_key_file)
             target = stack.enter_context(Store(args.to, **options))
         progress = stack.enter_context(context.progress("Copying"))
         copied = context.store.copy(args.rev, target, branch=args.branch, progress=progress)

@@ -23,10 +23,9 @@ _STALE_S = 3600
 
 def _built(name):
     """A directory store with one built-in template, made once for each agent, engine and QEMU."""
-    from snapstore.store import Store
-
     from lifecycle.machine import Host
     from lifecycle.templates import Templates, built_in_digest
+    from snapstore.store import Store
 
     driver = qemu()
 

@@ -1,0 +1,66 @@
+/* Fuzz the C that reads stored bytes, and the hash paths against each other.
+
+   clang -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Inative/pages \
+       fuzz/pages.c native/pages/[a-z]*.c -o /tmp/fuzz-pages && /tmp/fuzz-pages -max_total_time=600 */
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "api.h"
+
+static void runs(const uint8_t *data, size_t size, size_t count) {
+    ps_packs *packs = ps_packs_new();
+    uint64_t *first = malloc(8 * count), *second = malloc(8 * count);
+    if (ps_runs_decode(packs, data, size, 1, first, count) == 0) {
+        uint8_t *encoded = malloc(ps_runs_bound(count));
+        int64_t length = ps_runs_encode(packs, first, count, encoded);
+        assert(ps_runs_decode(packs, encoded, (size_t)length, 1, second, count) == 0);
+        assert(!memcmp(first, second, 8 * count));
+        uint8_t *bits = calloc(ps_packs_count(packs) + 1, PS_PACK_SLOTS / 8);
+        ps_mark(first, count, bits);
+        assert(ps_sort(first, second, count) == 0);
+        for (size_t i = 1; i < count; i++) assert(first[i - 1] <= first[i]);
+        free(bits);
+        free(encoded);
+    }
+    free(first);
+    free(second);
+    ps_packs_free(packs);
+}
+
+static void table(const uint8_t *data, size_t size, size_t slots) {
+    size_t live_bytes = (slots + 7) / 8;
+    if (size < live_bytes) return;
+    size_t frames = size - live_bytes;
+    uint64_t *live = malloc(8 * slots), *planned = malloc(8 * slots), *ends = malloc(8 * slots);
+    size_t count = ps_set_bits(data, slots, 0, live);
+    uint8_t *live_ids = calloc(count, PS_ID), *ids = malloc(slots * PS_ID);
+    uint32_t *places = malloc(4 * slots);
+    if (ps_table_expand(data, slots, data + live_bytes, frames, live_ids, count, places, ids) == 0) {
+        assert(ps_plan_frames(places, slots, live, count, planned, ends) == (int64_t)frames);
+        for (size_t i = 0; i < count; i++)
+            assert(places[live[i]] % PS_FRAME_PAGES < data[live_bytes + places[live[i]] / PS_FRAME_PAGES]);
+    }
+    free(live), free(planned), free(ends), free(live_ids), free(ids), free(places);
+}
+
+static void hashes(const uint8_t *data, size_t size, size_t count) {
+    uint8_t key[32] = {1}, *pages = calloc(count, PS_PAGE), *expected = malloc(count * PS_ID), *ids = malloc(count * PS_ID);
+    for (size_t i = 0; i < size && count; i++) pages[i * 1031 % (count * PS_PAGE)] = data[i];
+    ps_hash_pages(PS_PORTABLE, key, pages, count, expected);
+    for (int path = PS_AVX2; path <= PS_AVX512; path++) {
+        if (!ps_path_runs(path)) continue;
+        ps_hash_pages(path, key, pages, count, ids);
+        assert(!memcmp(ids, expected, count * PS_ID));
+    }
+    free(pages), free(expected), free(ids);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    if (size < 3) return 0;
+    size_t count = (size_t)(data[1] | data[2] << 8) % (PS_PACK_SLOTS + 1);
+    if (data[0] == 0xFF) hashes(data + 3, size - 3, count % 20);
+    else if (data[0] % 2) runs(data + 3, size - 3, count);
+    else table(data + 3, size - 3, count);
+    return 0;
+}
