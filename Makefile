@@ -35,6 +35,7 @@ bench:
 	@scripts/setup bench
 	$(BIN)/pytest benchmarks/test_kernels.py --benchmark-enable -q
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.plots
 
 simulate:
 	@scripts/setup python

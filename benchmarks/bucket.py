@@ -191,6 +191,38 @@ def requests_by_size(table: Table, folder: Path) -> None:
             table.add(measure, str(many), f"{few} (among 10)", many / few, "the same", many == few)
 
 
+def operations(table: Table, folder: Path) -> None:
+    """In process, on a node that has saved the parent."""
+    pages, image = Pages(0), folder / "image"
+
+    def save(**options: object) -> None:
+        image.write_bytes(pages.take(256))
+        store.save("vm", {"mem": image}, **options)
+
+    with (
+        proxied() as proxy,
+        Store.init(server().fresh_url(), cache=folder / "c", spool=folder / "s") as store,
+    ):
+        verbs = {
+            "first save of a branch": save,
+            "later save": save,
+            "`save --stage`": partial(save, stage=True),
+            "`flush`": store.flush,
+            "open and close": lambda: store.open("vm").close(),
+            "`fork`": lambda: store.fork("vm", "fork"),
+            "`rollback`, by id": lambda: store.rollback("vm", first),
+            "`list` of two branches": store.list,
+            "`delete` of a branch": lambda: store.delete("fork"),
+        }
+        first = ""
+        store.list()
+        for name, verb in verbs.items():
+            proxy.take()
+            verb()
+            table.add(f"Requests: {name}", proxy.take().by_kind())
+            first = first or store.resolve("vm")
+
+
 def encryption(table: Table, folder: Path) -> None:
     """On a directory, where no network hides the cost. A passphrase is stretched once a command."""
     steps = corpus.steps()
@@ -217,6 +249,7 @@ ROWS = {
     "second-node": second_node,
     "gc": collected,
     "requests": requests_by_size,
+    "operations": operations,
     "encryption": encryption,
 }
 

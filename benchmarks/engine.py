@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import corpus, limit, scaling
-from benchmarks.report import Table, chosen_rows, elapsed, rate, seconds, size
+from benchmarks import corpus, growth, limit, scaling
+from benchmarks.report import Table, chosen_rows, elapsed, keep_for_plot, rate, seconds, size
 from benchmarks.tools import SNAPSTORE, Borg, BorgPages, Restic, Snapstore, Tool, Zstd, environment, warm
 from snapstore.kernel import hash_pages, paths
 
@@ -56,6 +56,9 @@ def compare(kind: type[Tool], table: Table, folder: Path, *, dense: bool = False
     if dense:
         steps = [without_holes(step, folder / str(number)) for number, step in enumerate(steps)]
     ours, peer = run_corpus(Snapstore, steps, folder, 3), run_corpus(kind, steps, folder, 1)
+    if not dense:
+        for tool, run in ((Snapstore, ours), (kind, peer)):
+            keep_for_plot(f"corpus-{tool.__name__}", (tool.name, run._asdict()))
 
     def add_time(measure: str, mine: float, theirs: float, least: int) -> None:
         goal = (f"{least} times its speed", theirs / mine >= least) if kind is Restic else ("", None)
@@ -122,6 +125,7 @@ ROWS = {
     "diff": scaling.diffs_and_forks,
     "depth": scaling.depth,
     "memory": scaling.memory,
+    "growth": growth.tenfold,
     "start-up": start_up,
 }
 

@@ -4,7 +4,6 @@ The limit is the larger of the parts' processor time, shared evenly among the co
 to make the output durable. Finding duplicates, maps and all other metadata count as free.
 """
 
-import errno
 import os
 import shutil
 import statistics
@@ -22,6 +21,7 @@ from benchmarks.tools import check_restored, warm
 from snapstore.formats.frames import STORE_LEVEL
 from snapstore.kernel import PAGE, hash_pages
 from snapstore.limits import FRAME_PAGES, ID_BYTES
+from snapstore.sparse import data_ranges
 from snapstore.store import Store
 
 BLOCK_BYTES = 1 << 20
@@ -59,16 +59,10 @@ class Parts:
 
 def blocks(path: Path, parts: Parts) -> Iterator[tuple[int, memoryview, bytes]]:
     """Yield the offset, bytes and page ids of everything that is not a hole."""
-    buffer, key, end = memoryview(bytearray(BLOCK_BYTES)), bytes(32), 0
+    buffer, key = memoryview(bytearray(BLOCK_BYTES)), bytes(32)
     with path.open("rb", buffering=0) as file:
-        while True:
-            try:
-                start = os.lseek(file.fileno(), end, os.SEEK_DATA)
-            except OSError as error:
-                if error.errno == errno.ENXIO:
-                    return
-                raise
-            end = os.lseek(file.fileno(), start, os.SEEK_HOLE)
+        for start, length in data_ranges(file.fileno()):
+            end = start + length
             for offset in range(start, end, BLOCK_BYTES):
                 block = buffer[: min(BLOCK_BYTES, end - offset)]
                 with parts.timing("read"):

@@ -1,6 +1,7 @@
 """Tables of figures, printed as Markdown, and the choice of rows on the command line."""
 
 import argparse
+import json
 import os
 import re
 import statistics
@@ -12,6 +13,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 COLUMNS = ("Measure", "Ours", "Peer", "Ratio", "Target", "Met")
+FIGURES = Path(__file__).parents[1] / "build/figures"
 
 
 class Table:
@@ -42,6 +44,11 @@ class Table:
             cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
             print(f"| {' | '.join(cells)} |")
         print(*(f"\n{note}\n" for note in self._notes), sep="", end="", flush=True)
+
+
+def keep_for_plot(name: str, figures: object) -> None:
+    FIGURES.mkdir(parents=True, exist_ok=True)
+    (FIGURES / f"{name}.json").write_text(json.dumps(figures))
 
 
 def machine() -> str:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks.report import Table, elapsed, rate, seconds, size
+from benchmarks.report import Table, elapsed, seconds, size
 from benchmarks.synthetic import CLUSTERS, GIB, PAGE, RUN_PAGES, Pages, write_diff, write_image
 from benchmarks.tools import SNAPSTORE, environment, size_of
 from snapstore.store import Store
@@ -92,18 +92,23 @@ def _forks(table: Table, small: Store, large: Store) -> None:
     table.add("Pages written by forks and rollbacks", size(written), "", None, "none", before > 0 == written)
 
 
+def deepen(store: Store, folder: Path, snapshots: int) -> None:
+    """Add small, scattered Diffs to the 1 GiB image of the branch `vm`."""
+    chance, pages, head = random.Random(0), Pages(next(seeds)), store.resolve("vm")
+    for _ in range(snapshots):
+        with (folder / "diff").open("wb") as file:
+            file.truncate(GIB)
+            for _ in range(16):
+                os.pwrite(file.fileno(), pages.take(4), chance.randrange(GIB // PAGE - 4) * PAGE)
+        head = store.save("vm", {"mem": folder / "diff"}, diff=["mem"], parent=head).id
+
+
 def depth(table: Table, folder: Path) -> None:
-    chance, pages = random.Random(0), Pages(next(seeds))
+    chance = random.Random(1)
     with node(folder / "deep") as store:
         save_image(store, "vm", folder, GIB)
         shutil.copytree(folder / "deep", folder / "shallow")
-        head = store.resolve("vm")
-        for _ in range(999):
-            with (folder / "diff").open("wb") as file:
-                file.truncate(GIB)
-                for _ in range(16):
-                    os.pwrite(file.fileno(), pages.take(4), chance.randrange(GIB // PAGE - 4) * PAGE)
-            head = store.save("vm", {"mem": folder / "diff"}, diff=["mem"], parent=head).id
+        deepen(store, folder, 999)
 
     def first_page(location: Path) -> float:
         offset = chance.randrange(0, GIB, 4 * RUN_PAGES * PAGE)
@@ -120,31 +125,26 @@ def depth(table: Table, folder: Path) -> None:
 
 
 def memory(table: Table, folder: Path) -> None:
-    """Each command runs as a process of its own, whose anonymous memory is read every 2 ms."""
     peaks = {}
     for gib in (1, 16):
         image = write_image(folder / "image", gib * GIB, next(seeds))
         home = folder / f"{gib}"
         options = ["--store", home / "store", "--cache", home / "cache", "--spool", home / "spool"]
         os.sync()
-        peaks["saving", gib] = _watch([SNAPSTORE, *options, "save", "vm", f"mem={image}"])
-        peaks["restoring", gib] = _watch([SNAPSTORE, *options, "restore", "vm", f"mem={home / 'out'}"])
+        peaks["saving", gib] = watch([SNAPSTORE, *options, "save", "vm", f"mem={image}"])
+        peaks["restoring", gib] = watch([SNAPSTORE, *options, "restore", "vm", f"mem={home / 'out'}"])
         subprocess.run(["cmp", image, home / "out"], check=True)
         shutil.rmtree(home)
     for verb in ("saving", "restoring"):
-        (small, small_s), (large, large_s) = peaks[verb, 1], peaks[verb, 16]
+        small, large = peaks[verb, 1][0], peaks[verb, 16][0]
         table.add(
             f"Peak private memory, {verb} a 16 GiB image",
             *(size(large), f"{size(small)} (1 GiB image)", large / small, "under 300 MiB", large < 300 << 20),
         )
-        table.add(
-            f"Speed over its data, {verb} it",
-            rate(4 * GIB, large_s),
-            f"{rate(GIB / 4, small_s)} (1 GiB image)",
-        )
 
 
-def _watch(command: list[str | Path]) -> tuple[int, float]:
+def watch(command: list[str | Path]) -> tuple[int, float]:
+    """Run a command. Give the peak of its anonymous memory, read every 2 ms, and its seconds."""
     started, peak_bytes = time.perf_counter(), 0
     with subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:

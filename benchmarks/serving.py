@@ -1,6 +1,6 @@
 """Lazy serving: cold resumes from a far bucket, the fault path, and the mount. Needs root.
 
-Build the guest and its traces first, with `python -m benchmarks.serving_guest`.
+The first run builds a guest, its history and its traces, which takes about ten minutes.
 """
 
 import contextlib
@@ -22,8 +22,9 @@ from benchmarks.serving_passthrough import passthrough
 from benchmarks.serving_replay import Replayer, serve_memory
 from benchmarks.serving_resume import cold_resumes, round_trips
 from snapstore import Store
+from snapstore.limits import PAGE
 from snapstore.serving import PageServer
-from snapstore.serving.sparse import PAGE, data_ranges
+from snapstore.sparse import data_ranges
 
 REPEATS = 5
 FAULTS = 50_000

@@ -20,7 +20,7 @@ def environment(**more: str) -> dict[str, str]:
 
 
 def program(name: str) -> str:
-    return find_program(name) or sys.exit(f"{name} is needed for this row: run `make setup`, or install it")
+    return find_program(name) or sys.exit(f"{name} is needed for this row: run `scripts/setup bench`")
 
 
 def size_of(folder: Path) -> int:

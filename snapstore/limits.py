@@ -24,3 +24,7 @@ MAX_FORK_BRANCHES = 1000
 MAX_ABANDONED = 1000
 MAX_STAGED = 256
 MAX_WORKING_SET_PAGES = 4 * MIB
+
+
+def page_count(size: int) -> int:
+    return -(-size // PAGE)

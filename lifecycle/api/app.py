@@ -18,8 +18,8 @@ from lifecycle.api.sandbox_routes import sandbox_routes
 from lifecycle.api.template_routes import template_routes
 from lifecycle.api.traffic import Traffic
 from lifecycle.control import meters
-from lifecycle.control.catalog import Catalog
 from lifecycle.control.node import Node
+from lifecycle.control.origins import Origins
 from lifecycle.errors import BadRequest, NotSupported, ServiceError
 
 _LACKING = {
@@ -58,7 +58,7 @@ async def _refuse_input(request: Request, error: Exception) -> Response:
     raise BadRequest("; ".join(causes))
 
 
-def make_app(node: Node, catalog: Catalog, peers: Peers) -> ASGIApp:
+def make_app(node: Node, origins: Origins, peers: Peers) -> ASGIApp:
     app = FastAPI(
         title="snapbox",
         summary="E2B's sandbox API, with checkpoints, rollback and fork",
@@ -68,7 +68,7 @@ def make_app(node: Node, catalog: Catalog, peers: Peers) -> ASGIApp:
     # Dispatch checks the key. This only tells OpenAPI about it.
     keyed = [Depends(APIKeyHeader(name="X-API-Key", auto_error=False))]
     for routes in (sandbox_routes, history_routes, template_routes):
-        app.include_router(routes(node, catalog), dependencies=keyed)
+        app.include_router(routes(node, origins), dependencies=keyed)
     app.include_router(node.egress.router, dependencies=keyed)
 
     @app.get("/health", tags=["node"])

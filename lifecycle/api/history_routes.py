@@ -9,8 +9,8 @@ from lifecycle.api.failures import failure_of
 from lifecycle.api.sandbox_routes import MAX_PAGE
 from lifecycle.api.views import Json
 from lifecycle.control import timetravel
-from lifecycle.control.catalog import Catalog, full_name
 from lifecycle.control.node import Held, Node
+from lifecycle.control.origins import Origins, full_name
 from lifecycle.control.records import NamedSnapshot
 from lifecycle.control.running import Running
 
@@ -22,7 +22,7 @@ def _history(held: Held) -> list[Json]:
     return [views.checkpoint(entry, entry.id in durable, head) for entry in entries]
 
 
-def history_routes(node: Node, catalog: Catalog) -> APIRouter:
+def history_routes(node: Node, origins: Origins) -> APIRouter:
     router = APIRouter(tags=["time travel"])
 
     @router.post("/sandboxes/{sandbox_id}/checkpoints", status_code=201)
@@ -77,7 +77,7 @@ def history_routes(node: Node, catalog: Catalog) -> APIRouter:
         """Keep the present state under a name that outlives the sandbox, to create others from."""
         body = body or bodies.Snapshot()
         async with node.hold(sandbox_id) as held:
-            return views.snapshot(await catalog.snapshot(held, body.name, body.memory))
+            return views.snapshot(await origins.snapshot(held, body.name, body.memory))
 
     @router.get("/snapshots")
     async def list_snapshots(
@@ -93,7 +93,7 @@ def history_routes(node: Node, catalog: Catalog) -> APIRouter:
             )
             return by_name and sandbox_id in (None, named.sandbox)
 
-        found = [named for named, _ in (await catalog.snapshots.all()).values() if matches(named)]
+        found = [named for named, _ in (await origins.snapshots.all()).values() if matches(named)]
         shown = views.page(found, lambda s: (s.time, s.name), response, min(limit, MAX_PAGE), next_token)
         return [views.snapshot(named) for named in shown]
 

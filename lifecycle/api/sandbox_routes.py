@@ -10,8 +10,8 @@ from lifecycle import envd
 from lifecycle.api import bodies, views
 from lifecycle.api.views import Json
 from lifecycle.control import operations, supervisor
-from lifecycle.control.catalog import Catalog, full_name
 from lifecycle.control.node import Node
+from lifecycle.control.origins import Origins, full_name
 from lifecycle.control.records import Checkpoint, Ingress, Options, Origin, Sandbox
 from lifecycle.control.running import Running
 from lifecycle.control.states import State
@@ -52,7 +52,7 @@ async def _options(node: Node, body: bodies.Create) -> Options:
     )
 
 
-def sandbox_routes(node: Node, catalog: Catalog) -> APIRouter:
+def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
     router = APIRouter(tags=["sandboxes"])
 
     @router.post("/sandboxes", status_code=201, include_in_schema=False)
@@ -63,7 +63,7 @@ def sandbox_routes(node: Node, catalog: Catalog) -> APIRouter:
         """Start a sandbox from a template or a snapshot."""
 
         async def source(unusable: str | None) -> tuple[Checkpoint, Origin]:
-            point, origin = await catalog.source(body.template_id, unusable)
+            point, origin = await origins.source(body.template_id, unusable)
             operations.check_shape(origin, body.cpu_count, body.memory_mb)
             return point, origin.model_copy(update={"env": origin.env | (body.env_vars or {})})
 

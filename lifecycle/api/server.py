@@ -13,8 +13,8 @@ import uvicorn
 
 from lifecycle.api.app import make_app
 from lifecycle.api.peers import MAX_WEBSOCKET_BYTES, Peers
-from lifecycle.control.catalog import Catalog
 from lifecycle.control.node import Node
+from lifecycle.control.origins import Origins
 from lifecycle.control.settings import Settings
 from lifecycle.control.supervisor import Supervisor
 from lifecycle.control.tasks import Tasks
@@ -58,10 +58,10 @@ async def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, node.egress.reload)
-    catalog, peers, supervisor = Catalog(node), Peers(settings.key, node.leases), Supervisor(node)
+    origins, peers, supervisor = Origins(node), Peers(settings.key, node.leases), Supervisor(node)
     server = _Server(
         uvicorn.Config(
-            make_app(node, catalog, peers),
+            make_app(node, origins, peers),
             http="h11",
             lifespan="off",
             log_config=None,
@@ -78,7 +78,7 @@ async def serve(
     await node.start()
     supervisor.start()
     background = Tasks()
-    background.spawn(Upkeep(node, catalog).keep_running(), "upkeep")
+    background.spawn(Upkeep(node, origins).keep_running(), "upkeep")
     serving = asyncio.create_task(server.serve([listener]))
     serving.add_done_callback(lambda _: stopping.set())
     log.info("serving at %s", settings.url, extra={"node": node.leases.node, "vmm": host.driver.name})

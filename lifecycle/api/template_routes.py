@@ -13,8 +13,8 @@ from fastapi.responses import StreamingResponse
 from lifecycle.api import bodies, views
 from lifecycle.api.failures import failure_of
 from lifecycle.api.views import Json
-from lifecycle.control.catalog import Catalog
 from lifecycle.control.node import Node
+from lifecycle.control.origins import Origins
 from lifecycle.control.records import new_id
 from lifecycle.errors import BadRequest, TooLarge
 from lifecycle.templates import BUILT_IN, Recipe
@@ -24,7 +24,7 @@ UPLOAD_LASTS_S = 3600
 MAX_LINES_WAITING = 1000
 
 
-def template_routes(node: Node, catalog: Catalog) -> APIRouter:
+def template_routes(node: Node, origins: Origins) -> APIRouter:
     router = APIRouter(tags=["templates"])
     uploads = node.settings.state_dir / "uploads"
     shutil.rmtree(uploads, ignore_errors=True)
@@ -57,7 +57,7 @@ def template_routes(node: Node, catalog: Catalog) -> APIRouter:
     @router.put("/templates/{name}")
     async def build(name: str, body: bodies.Build) -> StreamingResponse:
         """Build a template. Answers lines of JSON: each `progress`, then `template` or `error`."""
-        await catalog.check_template_name(name)
+        await origins.check_template_name(name)
         tarball, kernel = uploaded(body.tarball), uploaded(body.kernel)
         files = {path for path in (tarball, kernel) if path is not None}
         recipe = Recipe(
@@ -83,7 +83,7 @@ def template_routes(node: Node, catalog: Catalog) -> APIRouter:
 
         async def run() -> None:
             try:
-                built = await catalog.build(name, None if built_in else recipe, progress)
+                built = await origins.build(name, None if built_in else recipe, progress)
                 lines.put_nowait({"template": views.template(built)})
             except Exception as error:
                 lines.put_nowait({"error": failure_of(error).body()})
@@ -104,11 +104,11 @@ def template_routes(node: Node, catalog: Catalog) -> APIRouter:
 
     @router.get("/templates")
     async def list_templates() -> list[Json]:
-        return [views.template(template) for template in await catalog.templates()]
+        return [views.template(template) for template in await origins.templates()]
 
     @router.delete("/templates/{name:path}", status_code=204)
     async def delete(name: str) -> None:
         """Delete a template or a snapshot. Sandboxes made from it carry on."""
-        await catalog.delete(name)
+        await origins.delete(name)
 
     return router

@@ -3,10 +3,11 @@
 from lifecycle.agent.frames import SERIAL_NAME, VSOCK_PORT
 from lifecycle.channel.channel import Channel, Completed
 from lifecycle.channel.errors import AgentTimeout, ChannelError, GuestError
-from lifecycle.channel.settings import Network, Settings
+from lifecycle.channel.settings import GUEST_NETWORK, Network, Settings
 from lifecycle.channel.stream import Stream
 
 __all__ = [
+    "GUEST_NETWORK",
     "SERIAL_NAME",
     "VSOCK_PORT",
     "AgentTimeout",

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gateway.wiring import GATEWAY_ADDRESS, GUEST_ADDRESS, PREFIX_LENGTH
+
 
 @dataclass(frozen=True)
 class Network:
@@ -10,6 +12,9 @@ class Network:
     gateway: str
     dns: tuple[str, ...]
     interface: str = "eth0"
+
+
+GUEST_NETWORK = Network(f"{GUEST_ADDRESS}/{PREFIX_LENGTH}", GATEWAY_ADDRESS, (GATEWAY_ADDRESS,))
 
 
 @dataclass(frozen=True)

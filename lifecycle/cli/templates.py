@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lifecycle.cli import arguments
-from lifecycle.cli.output import local_time, print_table, printable
+from lifecycle.cli.output import local_time, print_table
 from lifecycle.client import ApiError, Client, segment
+from snapstore.cli.context import printable
 
 
 def add_commands(commands: arguments.Commands) -> None:

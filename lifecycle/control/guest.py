@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import dataclass
 
-from gateway import wiring
 from lifecycle import channel as agent
 from lifecycle.control.records import Sandbox
 from lifecycle.egress.node import Egress, Link
@@ -13,12 +12,6 @@ from snapstore.results import SnapshotInfo
 
 BOOT_PATIENCE = 4
 """How many times as long a boot may take to answer as a loaded VM."""
-
-GUEST_NETWORK = agent.Network(
-    address=f"{wiring.GUEST_ADDRESS}/{wiring.PREFIX_LENGTH}",
-    gateway=wiring.GATEWAY_ADDRESS,
-    dns=(wiring.GATEWAY_ADDRESS,),
-)
 
 
 @dataclass
@@ -39,7 +32,7 @@ class Guest:
             await link.close()
             raise
         guest = cls(machine, agent.Channel(machine.agent.path, vsock=machine.agent.vsock), link)
-        settings = agent.Settings(env=record.origin.env, ca_pem=egress.ca_pem, network=GUEST_NETWORK)
+        settings = agent.Settings(env=record.origin.env, ca_pem=egress.ca_pem, network=agent.GUEST_NETWORK)
         try:
             await guest._greet(settings, timeout_s if memory else timeout_s * BOOT_PATIENCE)
         except BaseException:

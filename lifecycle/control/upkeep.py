@@ -7,9 +7,9 @@ import random
 import time
 
 from lifecycle.control import history, meters, operations
-from lifecycle.control.catalog import Catalog
 from lifecycle.control.claim import delete_branch
 from lifecycle.control.node import Node
+from lifecycle.control.origins import Origins
 from lifecycle.control.records import Sandbox, UpkeepTurn
 from lifecycle.control.registry import Registry, Stored
 from lifecycle.control.states import Event, State
@@ -22,9 +22,9 @@ STRAY_SNAPSHOT_S = 3600
 
 
 class Upkeep:
-    def __init__(self, node: Node, catalog: Catalog) -> None:
+    def __init__(self, node: Node, origins: Origins) -> None:
         self._node = node
-        self._catalog = catalog
+        self._origins = origins
         self._turns = Registry(node.store, "", UpkeepTurn)
         self._stray_since: dict[str, float] = {}
         self._trimmed: dict[str, str] = {}
@@ -99,7 +99,7 @@ class Upkeep:
             if branch.name.removeprefix("sandboxes/") not in recorded:
                 await delete_branch(store, branch.name)
         # A snapshot's record is written after its branch, so that one gets time to appear.
-        named, names = await self._catalog.snapshots.all(), await self._catalog.snapshots.names()
+        named, names = await self._origins.snapshots.all(), await self._origins.snapshots.names()
         if names - named.keys():
             return
         strays = {branch.name for branch in await asyncio.to_thread(store.list, "snapshots/")}

@@ -4,11 +4,12 @@ import errno
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from lifecycle.images.cache import cached
 from lifecycle.images.programs import Progress, find_program, quiet, run_program
+from snapstore.sparse import data_ranges
 
 
 def root_disk(tarball: Path, size_bytes: int, progress: Progress = quiet) -> Path:
@@ -43,23 +44,11 @@ def copy_sparse(source: Path, target: Path) -> None:
 def copy_data(source: Path, target: Path) -> None:
     """Writes all of a file but its holes over another, at the same offsets."""
     with source.open("rb") as reader, target.open("r+b", buffering=0) as writer:
-        for start, end in _data_ranges(reader.fileno()):
+        for start, length in data_ranges(reader.fileno()):
+            end = start + length
             writer.seek(start)
             while start < end:
                 sent = os.sendfile(writer.fileno(), reader.fileno(), start, end - start)
                 if sent == 0:
                     raise OSError(errno.EIO, "the file shrank while it was copied", str(source))
                 start += sent
-
-
-def _data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
-    end = 0
-    while True:
-        try:
-            start = os.lseek(descriptor, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = os.lseek(descriptor, start, os.SEEK_HOLE)
-        yield start, end

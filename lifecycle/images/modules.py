@@ -8,7 +8,6 @@ import tarfile
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from io import FileIO
 from pathlib import Path
 from typing import IO, Any
 
@@ -43,7 +42,7 @@ def in_tarball(archive: tarfile.TarFile, release: str) -> Modules:
 
 def on_host(release: str) -> Modules:
     paths = Path("/lib/modules", release).rglob("*.ko*")
-    return _index({str(path): partial(FileIO, path) for path in paths}, release)
+    return _index({str(path): partial(io.FileIO, path) for path in paths}, release)
 
 
 def write_modules(modules: Modules, folder: Path) -> None:

@@ -8,8 +8,8 @@ import signal
 from pathlib import Path
 
 from lifecycle.vmm.jail import remove_cgroups
-from lifecycle.vmm.process import PID_FILE, identity
-from snapstore.serving.host import unmount_under
+from lifecycle.vmm.process import PID_FILE
+from snapstore.serving.host import identity, unmount_under
 
 _EXIT_PATIENCE_MS = 30_000
 

@@ -6,8 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from gateway import wiring
-from lifecycle.channel import AgentTimeout, Channel, ChannelError, Network, Settings
+from lifecycle.channel import GUEST_NETWORK, AgentTimeout, Channel, ChannelError, Settings
 from lifecycle.images.debian import BASE_PACKAGES, debian_tarball
 from lifecycle.images.disk import root_disk, write_disk
 from lifecycle.images.initrd import write_agent_initrd
@@ -23,17 +22,14 @@ BOOT_TIMEOUT_S = 300
 SETUP_TIMEOUT_S = 3600
 READY_TIMEOUT_S = 600
 _LAST_WORDS = 2000
-# What each sandbox will be given. The agent skips a setting that it has applied before.
-_NETWORK = Network(
-    f"{wiring.GUEST_ADDRESS}/{wiring.PREFIX_LENGTH}", wiring.GATEWAY_ADDRESS, (wiring.GATEWAY_ADDRESS,)
-)
 
 
 def build_snapshot(
     host: Host, recipe: Recipe, branch: str, namespace: str | None, ca_pem: str | None, progress: Progress
 ) -> str:
     """Saves the booted guest as the first snapshot of a new branch."""
-    settings = Settings(env=dict(recipe.env), ca_pem=ca_pem, network=_NETWORK)
+    # What each sandbox will be given. The agent skips a setting that it has applied before.
+    settings = Settings(env=dict(recipe.env), ca_pem=ca_pem, network=GUEST_NETWORK)
     machine = _boot(host, recipe, namespace, progress)
     try:
         _talk(machine, settings, lambda channel: _prepare(channel, recipe, progress))

@@ -3,6 +3,7 @@
 import os
 
 from lifecycle.vmm import processor
+from lifecycle.vmm.firecracker import Firecracker
 from lifecycle.vmm.interface import Driver
 from lifecycle.vmm.process import VmmError
 from lifecycle.vmm.qemu import Qemu
@@ -12,13 +13,13 @@ def choose_driver(name: str = "auto", firecracker: str | os.PathLike[str] | None
     if name == "qemu":
         return Qemu()
     if name == "firecracker":
-        return _usable(_firecracker(firecracker))
+        return _usable(Firecracker(firecracker))
     if name != "auto":
         raise VmmError(f"there is no VMM named {name!r}: choose auto, firecracker or qemu")
     # A wrong path is the user's mistake, and no reason to fall back.
-    named = _firecracker(firecracker) if firecracker else None
+    named = Firecracker(firecracker) if firecracker else None
     try:
-        return _usable(named or _firecracker(None))
+        return _usable(named or Firecracker(None))
     except VmmError as reason:
         try:
             driver = Qemu()
@@ -37,12 +38,6 @@ def kvm_fault() -> str | None:
     except OSError as error:
         return f"/dev/kvm does not open ({error.strerror})"
     return None
-
-
-def _firecracker(path: str | os.PathLike[str] | None) -> Driver:
-    from lifecycle.vmm.firecracker import Firecracker  # It loads the engine, which QEMU alone does not need.
-
-    return Firecracker(path)
 
 
 def _usable(driver: Driver) -> Driver:

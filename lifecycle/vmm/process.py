@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from snapstore.serving.host import identity
+
 TIMEOUT_S = 120
 """How long a VMM may take to answer. Its own page faults may have to wait for the store."""
 CONSOLE_BYTES = 16 << 10
@@ -116,12 +118,3 @@ class VmmProcess:
             self.ended.set_result(f"the VMM was ended by a signal ({signal.strsignal(-popen.returncode)})")
         else:
             self.ended.set_result(f"the VMM exited with status {popen.returncode}")
-
-
-def identity(pid: int) -> str | None:
-    """Tells a process apart from any other that had, or will have, its id."""
-    try:
-        started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    return f"{started}@{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from snapstore.errors import Damaged, InvalidInput, SnapstoreError
 from snapstore.kernel.buffers import Bytes, Words
 from snapstore.kernel.locations import distinct, keep_stored, stretches, words
-from snapstore.limits import MIB, PAGE
-from snapstore.read.maps import Map, page_count
+from snapstore.limits import MIB, PAGE, page_count
+from snapstore.read.maps import Map
 from snapstore.read.packs import WouldWait
 from snapstore.read.pages import Urgency
 

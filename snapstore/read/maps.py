@@ -12,15 +12,11 @@ from snapstore.formats import names
 from snapstore.formats.snapshot import ImageMap, Manifest
 from snapstore.kernel.buffers import Words, filled
 from snapstore.kernel.locations import UNCHANGED, ZERO, count_up, groups, joined, overlay, split, take, words
-from snapstore.limits import MIB, PAGE, SEGMENT_PAGES, SEGMENT_SHIFT, WINDOW_PAGES
+from snapstore.limits import MIB, PAGE, SEGMENT_PAGES, SEGMENT_SHIFT, WINDOW_PAGES, page_count
 from snapstore.local.lru import Lru
 from snapstore.read.pages import Pages, Urgency
 
 BATCH_SEGMENTS = 64
-
-
-def page_count(size: int) -> int:
-    return -(-size // PAGE)
 
 
 def segment_count(size: int) -> int:

@@ -12,10 +12,11 @@ from snapstore.errors import InvalidInput
 from snapstore.kernel.buffers import Bytes, Words
 from snapstore.kernel.files import page_buffer, read_pages
 from snapstore.kernel.locations import count_up, words
-from snapstore.limits import MAX_IMAGE_BYTES, PAGE
-from snapstore.read.maps import Map, page_count
+from snapstore.limits import MAX_IMAGE_BYTES, PAGE, page_count
+from snapstore.read.maps import Map
 from snapstore.results import Delta, StrPath
 from snapstore.settings import expand
+from snapstore.sparse import data_ranges
 
 BATCH_PAGES = 512
 
@@ -59,22 +60,14 @@ class _File:
     def resized(self) -> InvalidInput:
         return InvalidInput(f"{self.path} changed size while it was being saved; stop whatever writes to it")
 
-    def data_ranges(self) -> Iterator[tuple[int, int]]:
-        """Yield the (offset, length) of all that is not a hole."""
-        offset = 0
-        while offset < self.size:
-            try:
-                start = os.lseek(self.fd, offset, os.SEEK_DATA)
-                offset = min(os.lseek(self.fd, start, os.SEEK_HOLE), self.size)
-            except OSError as error:
-                if error.errno == errno.ENXIO:
-                    return
-                if error.errno != errno.EINVAL:
-                    raise self.unreadable(error) from None
-                start, offset = offset, self.size
-            if start >= offset:
-                return
-            yield start, offset - start
+    def data_ranges(self) -> list[tuple[int, int]]:
+        try:
+            found = list(data_ranges(self.fd))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise self.unreadable(error) from None
+            found = [(0, self.size)]  # The file system knows no holes.
+        return [(start, min(length, self.size - start)) for start, length in found if start < self.size]
 
 
 class _Extent(NamedTuple):
@@ -149,7 +142,7 @@ def _changed(file: _File, ranges: Sequence[tuple[int, int]] | None, size: int) -
             raise InvalidInput(f"{file.path} cannot be a Diff: a block device has no holes")
         if file.size != size:
             raise InvalidInput(f"the Diff {file.path} has {file.size} bytes, but its image has {size}")
-        ranges = list(file.data_ranges())
+        ranges = file.data_ranges()
     for offset, length in ranges:
         stop = offset + length
         if not 0 <= offset <= stop <= min(size, file.size):

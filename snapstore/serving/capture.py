@@ -19,8 +19,8 @@ from snapstore.serving import host
 from snapstore.serving.firecracker import Firecracker, FirecrackerError
 from snapstore.serving.saving import head_of, image_for
 from snapstore.serving.sockets import Peer
-from snapstore.serving.sparse import copy_ranges, data_ranges
 from snapstore.serving.view import Frozen, View, sync
+from snapstore.sparse import copy_ranges, data_ranges
 
 if TYPE_CHECKING:
     from snapstore.store import Store
@@ -169,12 +169,8 @@ class _Note(contextlib.AbstractContextManager["_Note"]):
 
     @staticmethod
     def _name(pid: str) -> str | None:
-        """A pid is reused, but not with the same start time in the same boot."""
-        try:
-            started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
-        except OSError:
-            return None
-        return f"{pid}-{started}-{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+        identity = host.identity(int(pid)) if pid.isdecimal() else None
+        return identity and f"{pid}-{identity}"
 
 
 class _Outbox(contextlib.AbstractContextManager["_Outbox"]):

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from snapstore._faults import ffi, lib
+from snapstore.kernel.buffers import Bytes
+from snapstore.limits import PAGE
 from snapstore.serving.handshake import Region
-from snapstore.serving.sparse import PAGE, Buffer
 
 
 class PageFile:
@@ -31,7 +32,7 @@ class PageFile:
     def knows(self, first: int, count: int) -> bool:
         return self.states.find(lib.FAULTS_UNKNOWN, first, first + count) < 0
 
-    def store(self, pages: Iterable[int], data: Buffer) -> None:
+    def store(self, pages: Iterable[int], data: Bytes) -> None:
         numbers = array("Q", pages)
         source = ffi.from_buffer("uint8_t[]", data)
         if len(source) != len(numbers) * PAGE or max(numbers, default=0) >= self.pages:

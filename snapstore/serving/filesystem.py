@@ -13,9 +13,10 @@ import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FUSEError, InodeT, RequestContext
 
 from snapstore.errors import SnapstoreError, Unavailable
+from snapstore.kernel.buffers import Bytes
+from snapstore.limits import PAGE
 from snapstore.serving.layers import ReadBase
 from snapstore.serving.source import WouldWait
-from snapstore.serving.sparse import PAGE, Buffer
 from snapstore.serving.tree import File, Folder, Node, Tree
 
 _FOREVER_S = 10**7
@@ -109,7 +110,7 @@ class FileSystem(pyfuse3.Operations):
         if size <= 0:
             return b""
 
-        def attempt(read_base: ReadBase) -> Buffer:
+        def attempt(read_base: ReadBase) -> Bytes:
             return file.overlay.read(off, size, read_base) if file.overlay else read_base(off, size)
 
         try:
@@ -161,7 +162,7 @@ class FileSystem(pyfuse3.Operations):
         return node
 
 
-def _edge_pages(file: File, offset: int, length: int) -> dict[int, Buffer]:
+def _edge_pages(file: File, offset: int, length: int) -> dict[int, Bytes]:
     pages = {offset // PAGE, (offset + length - 1) // PAGE}
     return {page: file.source.read(page * PAGE, PAGE) for page in pages}
 

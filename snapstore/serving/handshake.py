@@ -5,7 +5,7 @@ import json
 from typing import NamedTuple
 
 from snapstore.errors import InvalidInput
-from snapstore.serving.sparse import PAGE
+from snapstore.limits import PAGE
 
 MAX_BYTES = 64 << 10
 MAX_REGIONS = 256

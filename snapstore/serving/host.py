@@ -1,4 +1,4 @@
-"""What serving needs of the host: FUSE, userfaultfd, mounts, and a folder for local state."""
+"""What serving needs of the host: FUSE, userfaultfd, mounts, processes, and a folder for local state."""
 
 import ctypes
 import errno
@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snapstore.errors import Unsupported
+from snapstore.limits import PAGE
 from snapstore.results import StrPath
-from snapstore.serving.sparse import PAGE, data_ranges
+from snapstore.sparse import data_ranges
 
 _MS_BIND = 0x1000
 _MNT_DETACH = 2
@@ -39,6 +40,15 @@ def state_folder(name: str) -> Path:
     folder = home.absolute() / "snapstore" / name
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
+
+
+def identity(pid: int) -> str | None:
+    """Tells a process apart from any other that had, or will have, its id."""
+    try:
+        started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return f"{started}@{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
 
 
 def fuse_problem() -> str | None:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from snapstore.errors import NoSpace, SnapstoreError
+from snapstore.kernel.buffers import Bytes
+from snapstore.limits import PAGE
 from snapstore.results import Delta, Patch
-from snapstore.serving.sparse import PAGE, Buffer, copy_ranges, write_all
+from snapstore.sparse import copy_ranges, write_all
 
-ReadBase = Callable[[int, int], Buffer]
+ReadBase = Callable[[int, int], Bytes]
 
 MAX_UNSAVED_LAYERS = 256
 _CHUNK_PAGES = 512
@@ -56,7 +58,7 @@ class Layer:
             mask |= self._chunks.get(chunk, 0) << position
         return mask & ((1 << count) - 1)
 
-    def write(self, offset: int, data: Buffer) -> None:
+    def write(self, offset: int, data: Bytes) -> None:
         write_all(self.descriptor, data, offset)
         chunk, shift = divmod(offset // PAGE, _CHUNK_PAGES)
         mask = ((1 << -(-len(data) // PAGE)) - 1) << shift
@@ -105,7 +107,7 @@ class Overlay:
         self._lock = threading.Lock()
         self._merging = threading.Lock()
 
-    def read(self, offset: int, length: int, read_base: ReadBase) -> Buffer:
+    def read(self, offset: int, length: int, read_base: ReadBase) -> Bytes:
         end = min(offset + length, self.size)
         if end <= offset:
             return b""
@@ -118,7 +120,7 @@ class Overlay:
                 start = max((first + page) * PAGE, offset)
                 yield start, min((first + page + pages) * PAGE, end) - start
 
-        pieces: list[tuple[int, Buffer]] = []
+        pieces: list[tuple[int, Bytes]] = []
         with self._lock:
             self._check_open()
             for layer in reversed(self._layers):
@@ -134,7 +136,7 @@ class Overlay:
             raise OSError(errno.EIO, f"a layer of {self._stem} was cut short")
         return data
 
-    def write(self, offset: int, data: Buffer, read_base: ReadBase) -> None:
+    def write(self, offset: int, data: Bytes, read_base: ReadBase) -> None:
         """Write bytes that lie inside the image. Concurrent writes to one page are the caller's to order."""
         end = offset + len(data)
         before = offset % PAGE

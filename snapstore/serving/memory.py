@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Self
 from weakref import WeakSet
 
 from snapstore.errors import InvalidInput, SnapstoreError
+from snapstore.limits import PAGE, page_count
 from snapstore.results import StrPath
 from snapstore.serving import handshake, host, sockets
 from snapstore.serving.faults import FaultLoop, PageFile
 from snapstore.serving.memory_vm import Vm, Vmm
 from snapstore.serving.source import DEADLINE_S, Source
-from snapstore.serving.sparse import PAGE, page_count
 from snapstore.serving.working_set import RECORD_S, WorkingSet
 
 if TYPE_CHECKING:

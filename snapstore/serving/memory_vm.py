@@ -16,11 +16,11 @@ from collections.abc import Sequence
 from typing import Self
 
 from snapstore.errors import SnapstoreError, Unavailable
+from snapstore.limits import PAGE
 from snapstore.serving import sockets
 from snapstore.serving.faults import FaultLoop, PageFile
 from snapstore.serving.handshake import Region
 from snapstore.serving.source import Source, WouldWait
-from snapstore.serving.sparse import PAGE
 
 _REQUEST = struct.Struct("=QQ")
 _MAX_AHEAD_PAGES = 256

@@ -17,8 +17,8 @@ from snapstore.results import Saved, StrPath
 from snapstore.serving import host
 from snapstore.serving.page_server import PageServer
 from snapstore.serving.saving import head_of, image_for
-from snapstore.serving.sparse import copy_ranges, data_ranges
 from snapstore.serving.view import Frozen
+from snapstore.sparse import copy_ranges, data_ranges
 
 if TYPE_CHECKING:
     from snapstore.store import Store

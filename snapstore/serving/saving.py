@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from snapstore.errors import NotAStore, NotFound
 from snapstore.results import Delta
-from snapstore.serving.sparse import copy_ranges
 from snapstore.serving.view import Frozen
+from snapstore.sparse import copy_ranges
 
 if TYPE_CHECKING:
     from snapstore.store import Store

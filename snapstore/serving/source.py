@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from snapstore.errors import Denied, SnapstoreError, Unavailable
-from snapstore.serving.sparse import Buffer
+from snapstore.kernel.buffers import Bytes
 
 if TYPE_CHECKING:
     from snapstore import Snapshot
@@ -50,10 +50,10 @@ class Source:
         self.size: int = self.image.size
         self.deadline_s = deadline_s
         self._streak_start = self._streak_end = 0
-        self._ahead: dict[int, Future[Buffer]] = {}
+        self._ahead: dict[int, Future[Bytes]] = {}
         self._lock = threading.Lock()
 
-    def read_now(self, offset: int, length: int) -> Buffer:
+    def read_now(self, offset: int, length: int) -> Bytes:
         self._follow(offset, length)
         if blocks := self._blocks(offset, length):
             if not all(block.done() for block in blocks):
@@ -64,7 +64,7 @@ class Source:
             raise WouldWait
         return data
 
-    def read(self, offset: int, length: int) -> Buffer:
+    def read(self, offset: int, length: int) -> Bytes:
         blocks = self._blocks(offset, length)
         # A block that has not begun may be queued behind other VMs' blocks, so it is not waited for.
         begun = blocks and all(block.running() or block.done() for block in blocks)
@@ -72,7 +72,7 @@ class Source:
             return data
         return retrying(lambda: self.image.read(offset, length), self.deadline_s)
 
-    def _blocks(self, offset: int, length: int) -> list[Future[Buffer]]:
+    def _blocks(self, offset: int, length: int) -> list[Future[Bytes]]:
         """The blocks that cover a range, or none."""
         with self._lock, suppress(KeyError):
             return [self._ahead[n] for n in range(offset // _BLOCK, (offset + length - 1) // _BLOCK + 1)]
@@ -92,12 +92,12 @@ class Source:
                 if number not in self._ahead:
                     self._ahead[number] = _readers.submit(self._read_block, number)
 
-    def _read_block(self, number: int) -> Buffer:
+    def _read_block(self, number: int) -> Bytes:
         data = self.image.read_nowait(number * _BLOCK, _BLOCK)
         return self.image.read(number * _BLOCK, _BLOCK) if data is None else data
 
 
-def _cut(blocks: list[Future[Buffer]], offset: int, length: int) -> Buffer | None:
+def _cut(blocks: list[Future[Bytes]], offset: int, length: int) -> Bytes | None:
     """None if a block has failed: that may concern other pages than these."""
     try:
         parts = [memoryview(block.result()) for block in blocks]

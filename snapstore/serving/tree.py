@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snapstore.errors import InvalidInput, NotFound
+from snapstore.kernel.buffers import Bytes
+from snapstore.limits import PAGE
 from snapstore.serving.layers import Overlay
 from snapstore.serving.source import Source
-from snapstore.serving.sparse import PAGE, Buffer
 from snapstore.serving.working_set import Runs, WorkingSet
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class File(Node):
     working_set: WorkingSet
     overlay: Overlay | None = None
 
-    def base_now(self, offset: int, length: int) -> Buffer:
+    def base_now(self, offset: int, length: int) -> Bytes:
         first = offset // PAGE
         self.working_set.touch(self.source.name, first, (offset + length - 1) // PAGE + 1 - first)
         return self.source.read_now(offset, length)

@@ -11,9 +11,9 @@ from typing import Any, Self
 from urllib.parse import unquote_to_bytes
 
 from snapstore.errors import NotFound, SnapstoreError, Unavailable
+from snapstore.limits import PAGE
 from snapstore.results import Delta, Patch, StrPath
 from snapstore.serving import control, host, sockets
-from snapstore.serving.sparse import PAGE
 
 FILE_SYSTEM = "fuse.snapstore"
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from snapstore.errors import SnapstoreError
-from snapstore.serving.sparse import PAGE, page_count, runs_of
+from snapstore.limits import PAGE, page_count
 
 if TYPE_CHECKING:
     from snapstore import Snapshot
@@ -126,7 +126,7 @@ class WorkingSet:
                 total = sum(map(len, hint.values()))
                 share = min(1 - _ON_TRIAL, _PLACED_PAGES / max(total, 1))
                 self._placed = {
-                    name: [run for run in runs_of(pages, _RUN_PAGES) if random.random() < share]
+                    name: [run for run in _runs_of(pages, _RUN_PAGES) if random.random() < share]
                     for name, pages in hint.items()
                 }
                 self._hint = hint
@@ -135,3 +135,18 @@ class WorkingSet:
 
 def _pages_of(runs: Iterable[tuple[int, int]]) -> set[int]:
     return {page for first, count in runs for page in range(first, first + count)}
+
+
+def _runs_of(pages: Iterable[int], longest: int) -> list[tuple[int, int]]:
+    """Join neighbours into (first, count) pairs, in the order given."""
+    runs = []
+    first = count = 0
+    for page in pages:
+        if page != first + count or count == longest:
+            if count:
+                runs.append((first, count))
+            first, count = page, 0
+        count += 1
+    if count:
+        runs.append((first, count))
+    return runs

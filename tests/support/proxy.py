@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +52,11 @@ class Traffic(NamedTuple):
     @property
     def count(self):
         return len(self.requests)
+
+    def by_kind(self):
+        """As a bucket bills them."""
+        kinds = Counter("LIST" if "list-type=" in one.path else one.method for one in self.requests)
+        return ", ".join(f"{kinds[kind]} {kind}" for kind in ("GET", "PUT", "LIST", "DELETE") if kinds[kind])
 
     @property
     def sent_bytes(self):

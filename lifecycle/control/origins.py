@@ -32,7 +32,7 @@ def full_name(name: str) -> str | None:
     return None if match is None else match[0] if match[1] else f"{match[0]}:default"
 
 
-class Catalog:
+class Origins:
     def __init__(self, node: Node) -> None:
         self.snapshots = Registry(node.store, "snapshots/", NamedSnapshot)
         self._node = node

@@ -1,31 +1,8 @@
-"""Sparse files, and runs of pages."""
+"""Sparse files."""
 
 import errno
 import os
 from collections.abc import Iterable, Iterator
-
-PAGE = 4096
-
-Buffer = bytes | bytearray | memoryview
-
-
-def page_count(size: int) -> int:
-    return -(-size // PAGE)
-
-
-def runs_of(pages: Iterable[int], longest: int) -> list[tuple[int, int]]:
-    """Join neighbours into (first, count) pairs, in the order given."""
-    runs = []
-    first = count = 0
-    for page in pages:
-        if page != first + count or count == longest:
-            if count:
-                runs.append((first, count))
-            first, count = page, 0
-        count += 1
-    if count:
-        runs.append((first, count))
-    return runs
 
 
 def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
@@ -39,10 +16,12 @@ def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
                 return
             raise
         end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        if end <= start:
+            return
         yield start, end - start
 
 
-def write_all(descriptor: int, data: Buffer, offset: int) -> None:
+def write_all(descriptor: int, data: bytes | bytearray | memoryview, offset: int) -> None:
     done = os.pwrite(descriptor, data, offset)
     while done < len(data):
         done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
