@@ -1,0 +1,77 @@
+"""Write the golden stores of a new format version: `python -m tests.golden.make FOLDER`. Needs guests.
+
+The records come from a real service and sandbox. Its snapshots are left out, for their size.
+"""
+
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from snapstore import Store
+from tests.golden.contents import DISK, MEMORY, PASSPHRASES, STEPS
+from tests.simulation.world import Crash
+from tests.support.images import PAGE, write_sparse
+from tests.support.service import Service, seeded_store
+
+
+def service_records(scratch):
+    location = seeded_store(scratch / "service")
+    with Service(location, scratch / "node") as node:
+        node.http.post("/secrets", json={"name": "golden", "value": "a value"}).raise_for_status()
+        rules = {"example.com": [{"transform": {"headers": {"X-Key": "a header"}}}]}
+        sandbox = node.create(metadata={"purpose": "golden"}, network={"rules": rules})
+        sandbox.commands.run("curl -sm 5 http://refused.invalid/; true")
+        node.client.checkpoint(sandbox.sandbox_id, label="labelled")
+        sandbox.create_snapshot(name="named")
+        sandbox.pause()
+        node.stop()
+    with Store(location) as store:
+        return store.records.list()
+
+
+def fill(store, scratch, records):
+    def image(name, size, parts):
+        return write_sparse(scratch / name, size, parts)
+
+    files = {"mem": image("mem", *MEMORY), "disk": image("disk", *DISK), "empty": image("empty", 0, {})}
+    ids = [store.save("main", files, labels={"step": "0", "text": "ünï"}).id]
+    for step, parts in enumerate(STEPS, 1):
+        diff = {"mem": image("mem", MEMORY[0], parts)}
+        options = {
+            "diff": ["mem"],
+            "parent": "main",
+            "keep": ["disk", "empty"],
+            "labels": {"step": str(step)},
+        }
+        ids.append(store.save("main", diff, **options).id)
+    store.fork(ids[2], "forks/ü 1", "deleted")
+    store.delete("deleted")
+    store.delete(ids[0])
+    store.gc()
+    store.rollback("main", ids[2])
+    store.pin(ids[1])
+    store.take_over("forks/ü 1", "a node")
+    with store.open(ids[1]) as snapshot:
+        snapshot.save_working_set({"mem": [1, 2, 3, 40]})
+    store.records.delete("deleted", expect=store.records.put("deleted", b"x", expect=None))
+    for record in records:
+        store.records.put(record.name, record.value, expect=None)
+
+    def crash(*_):
+        store.backend.delete = lambda name: None
+        raise Crash
+
+    with suppress(Crash):  # Leaves a marker.
+        store.save("crashed", {"mem": image("mem", PAGE, {0: b"x"})}, progress=crash)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        records = service_records(scratch)
+        for name, key in PASSPHRASES.items():
+            with Store.init(
+                Path(sys.argv[1], name), encrypt=bool(key), key=key, cache=scratch / "cache"
+            ) as store:
+                fill(store, scratch, records)
