@@ -2,12 +2,10 @@
 
 import os
 import shutil
-import site
 import statistics
 import subprocess
 import sys
 import tempfile
-import venv
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -98,14 +96,10 @@ def start_up(table: Table, folder: Path) -> None:
     (folder / "image").write_bytes(os.urandom(1 << 20))
     tool.run("save", "vm", f"mem={folder / 'image'}")
     tool.run("fork", "vm", *(f"fork{number}" for number in range(9)))
-    # An editable install slows every start of its Python, which would flatter the ratio.
-    venv.create(folder / "venv", symlinks=True)
-    python, packages = folder / "venv/bin/python", next(folder.glob("venv/lib/*/site-packages"))
-    (packages / "paths.pth").write_text("\n".join([str(Path(__file__).parents[1]), *site.getsitepackages()]))
     commands = {
-        "bare": [python, "-c", "pass"],
-        "`snapstore --help`": [python, SNAPSTORE, "--help"],
-        "`snapstore list`, 10 branches": [python, SNAPSTORE, "--store", tool.location, "list"],
+        "bare": [sys.executable, "-c", "pass"],
+        "`snapstore --help`": [SNAPSTORE, "--help"],
+        "`snapstore list`, 10 branches": [SNAPSTORE, "--store", tool.location, "list"],
     }
     variables = environment(SNAPSTORE_CACHE=str(tool.cache), SNAPSTORE_SPOOL=str(folder / "spool"))
 

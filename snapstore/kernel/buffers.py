@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from snapstore._native import ffi, lib
 
-__all__ = ["Bytes", "Words", "allocate", "checked", "ffi", "filled", "lib", "u8", "u32", "u64"]
+__all__ = ["Bytes", "Words", "allocate", "checked", "ffi", "filled", "lib", "u8", "u32", "u64", "uncleared"]
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 # Page numbers or locations, 64 bits each. Python 3.11 cannot subscript `array` at run time.
@@ -15,7 +15,7 @@ else:
     Words = array
 
 _U8, _U32, _U64 = (ffi.typeof(f"uint{bits}_t[]") for bits in (8, 32, 64))
-_uncleared = ffi.new_allocator(should_clear_after_alloc=False)
+_allocator = ffi.new_allocator(should_clear_after_alloc=False)
 
 
 def u8(buffer: Bytes) -> Any:
@@ -34,9 +34,13 @@ def filled(count: int, value: int = 0) -> Words:
     return array("Q", (value,)) * count
 
 
+def uncleared(size: int) -> Any:
+    return _allocator(_U8, size)
+
+
 def allocate(size: int) -> memoryview:
     """Return bytes that are not cleared, for a caller that overwrites all that it reads."""
-    return memoryview(ffi.buffer(_uncleared(_U8, size)))
+    return memoryview(ffi.buffer(uncleared(size)))
 
 
 def checked(result: int) -> int:

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from snapstore.kernel.buffers import Bytes, Words, allocate, lib, u8, u64
-from snapstore.limits import PAGE
+from snapstore.kernel.buffers import Bytes, Words, lib, u8, u64
 
 FILE_SHIFT = 40
 """A target is (file index << FILE_SHIFT | page number)."""
@@ -17,10 +16,6 @@ def read_pages(fd: int, size: int, numbers: Words, out: Bytes) -> None:
         raise EOFError
     if error:
         raise OSError(error, os.strerror(error))
-
-
-def page_buffer(count: int) -> memoryview:
-    return allocate(count * PAGE)
 
 
 def write_pages(fds: Sequence[int], sizes: Sequence[int], targets: Words, pages: Bytes) -> None:

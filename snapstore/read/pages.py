@@ -9,9 +9,9 @@ from snapstore.formats import names
 from snapstore.formats.table import Table
 from snapstore.host import CORES, Pool
 from snapstore.kernel.buffers import Bytes, Words
-from snapstore.kernel.files import page_buffer
 from snapstore.kernel.locations import FIRST_STORED, PACK_SHIFT, count_up, keep_stored, sort, split
 from snapstore.kernel.packs import PackNumbers
+from snapstore.kernel.recycling import page_buffer
 from snapstore.limits import ID_BYTES, KIB, PAGE
 from snapstore.read.packs import Packs, WouldWait
 from snapstore.refs.node import Node

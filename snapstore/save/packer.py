@@ -12,9 +12,9 @@ from snapstore.formats.table import encode_table
 from snapstore.host import CORES, Job, abandon
 from snapstore.kernel.buffers import Bytes, Words, allocate
 from snapstore.kernel.dedup import IdTable
-from snapstore.kernel.files import page_buffer
 from snapstore.kernel.locations import PACK_SHIFT
 from snapstore.kernel.packs import PackNumbers
+from snapstore.kernel.recycling import page_buffer
 from snapstore.limits import ID_BYTES, MIB, PACK_SLOTS, PAGE
 from snapstore.local.cache import Cache
 

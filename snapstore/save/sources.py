@@ -10,8 +10,9 @@ from typing import NamedTuple, Protocol
 
 from snapstore.errors import InvalidInput
 from snapstore.kernel.buffers import Bytes, Words
-from snapstore.kernel.files import page_buffer, read_pages
+from snapstore.kernel.files import read_pages
 from snapstore.kernel.locations import count_up, words
+from snapstore.kernel.recycling import page_buffer
 from snapstore.limits import MAX_IMAGE_BYTES, PAGE, page_count
 from snapstore.read.maps import Map
 from snapstore.results import Delta, StrPath

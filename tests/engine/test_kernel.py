@@ -13,6 +13,7 @@ from snapstore.kernel.buffers import allocate
 from snapstore.kernel.dedup import KnownSlots
 from snapstore.kernel.locations import UNCHANGED, ZERO, sort, words
 from snapstore.kernel.packs import PackNumbers
+from snapstore.kernel.recycling import page_buffer
 from snapstore.limits import PACK_SLOTS, SEGMENT_PAGES, WINDOW_PAGES
 
 QUICK = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -104,3 +105,16 @@ def test_tables_in_a_garbage_cycle_are_collected():
     del known, ids, cycle
     gc.collect()
     assert alive() is None
+
+
+def test_a_buffer_is_lent_again_only_once_no_view_of_it_is_left():
+    first = page_buffer(512)
+    first[:] = b"a" * len(first)
+    part = first[4096:8192]
+    del first
+    others = [page_buffer(512) for _ in range(40)]
+    for other in others:
+        other[:] = b"b" * len(other)
+    assert part == b"a" * 4096
+    del part
+    assert page_buffer(300) == b"a" * 300 * 4096
