@@ -56,10 +56,21 @@ static void hashes(const uint8_t *data, size_t size, size_t count) {
     free(pages), free(expected), free(ids);
 }
 
+static void frame(const uint8_t *data, size_t size, size_t pages) {
+    static int loaded;
+    if (!loaded && !(loaded = ps_zstd_load())) return;
+    uint8_t *in = malloc(size + 4), *out = malloc(pages * PS_PAGE);
+    memcpy(in, "\x28\xB5\x2F\xFD", 4);
+    memcpy(in + 4, data, size);
+    assert(ps_decode_frame(in, size + 4, out, pages) != PS_NO_MEMORY);
+    free(in), free(out);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < 3) return 0;
     size_t count = (size_t)(data[1] | data[2] << 8) % (PS_PACK_SLOTS + 1);
     if (data[0] == 0xFF) hashes(data + 3, size - 3, count % 20);
+    else if (data[0] >= 0xC0) frame(data + 3, size - 3, 1 + count % PS_FRAME_PAGES);
     else if (data[0] % 2) runs(data + 3, size - 3, count);
     else table(data + 3, size - 3, count);
     return 0;

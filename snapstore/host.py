@@ -18,7 +18,7 @@ Pool = Literal["compute", "transfer", "demand"]
 """A job never waits for another in its own pool. Demand has its own so as not to queue behind prefetch."""
 
 CORES = min(len(os.sched_getaffinity(0)), 16)
-_THREADS: dict[Pool, int] = {"compute": CORES, "transfer": 16, "demand": 16}
+_THREADS: dict[Pool, int] = {"compute": CORES, "transfer": 32, "demand": 16}
 
 
 class Job(Protocol[_R_co]):

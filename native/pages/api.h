@@ -118,6 +118,17 @@ int64_t ps_plan_frames(const uint32_t *places, size_t slots, const uint64_t *loc
 void ps_pick(const uint8_t *frame, const uint32_t *places, const uint64_t *locations, size_t count,
              const uint64_t *targets, uint8_t *out);
 
+/* frames.c */
+
+/* Returns whether the host has libzstd. Only then may the others be called. */
+int ps_zstd_load(void);
+/* Decode untrusted bytes into exactly `pages` pages. Returns 0 or a negative error. */
+int ps_decode_frame(const uint8_t *in, size_t length, uint8_t *out, size_t pages);
+/* Decode each frame that ps_plan_frames named, and pick its pages. Returns 0 or a negative error. */
+int ps_unpack(const uint8_t **in, const uint64_t *lengths, const uint64_t *ends, size_t frames,
+              const uint8_t *frame_pages, const uint32_t *places, const uint64_t *locations,
+              const uint64_t *targets, uint8_t *out);
+
 /* files.c */
 
 /* Read the numbered pages of a file of `size` bytes, padding the last with zeros.

@@ -1,32 +1,33 @@
 """Frames: a few pages compressed together, and bound to their data object and position."""
 
 import threading
+from typing import Any
 
-import pyzstd
 import xxhash
 
 from snapstore.errors import Damaged
 from snapstore.formats.envelope import CHECKSUM_BYTES, Sealer, name_seed
 from snapstore.kernel.buffers import Bytes
+from snapstore.kernel.zstd import decode_frame
 from snapstore.limits import FRAME_PAGES, PAGE
 
 STORE_LEVEL = 1
 SPOOL_LEVEL = -20
 """Staged pages are kept briefly and compressed again when flushed, so only speed counts."""
 
-_DECODING: dict[int, int] = {pyzstd.DParameter.windowLogMax: 17}
-
 
 class _Compressors(threading.local):
     def __init__(self) -> None:
-        self.by_level: dict[int, pyzstd.ZstdCompressor] = {}
+        self.by_level: dict[int, Any] = {}
 
 
 _compressors = _Compressors()
 
 
 def _compress(pages: Bytes, level: int) -> bytes:
-    compressor = _compressors.by_level.get(level)
+    import pyzstd  # Commands that only read are spared its import.
+
+    compressor: pyzstd.ZstdCompressor | None = _compressors.by_level.get(level)
     if compressor is None:
         compressor = _compressors.by_level[level] = pyzstd.ZstdCompressor(level)
     return compressor.compress(pages, pyzstd.ZstdCompressor.FLUSH_FRAME)
@@ -59,14 +60,10 @@ class FrameCodec:
         return compressed if intact else None
 
     def decode(self, index: int, compressed: Bytes, pages: int) -> bytes:
-        decompressor = pyzstd.ZstdDecompressor(option=_DECODING)
         try:
-            decoded = decompressor.decompress(compressed, pages * PAGE + 1)
-        except pyzstd.ZstdError:
-            decoded = b""
-        if len(decoded) != pages * PAGE or not decompressor.eof:
-            raise Damaged(self.name, f"frame {index} does not decode to its {pages} pages")
-        return decoded
+            return decode_frame(compressed, pages)
+        except ValueError:
+            raise Damaged(self.name, f"frame {index} does not decode to its {pages} pages") from None
 
 
 def seal_frames(codec: FrameCodec, first_frame: int, pages: memoryview, level: int) -> list[bytes]:

@@ -2,10 +2,12 @@
 
 import threading
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
+from snapstore.kernel import zstd
 from snapstore.kernel.buffers import Bytes, Words, allocate, checked, ffi, filled, lib, u8, u32, u64
-from snapstore.kernel.locations import sort
+from snapstore.kernel.locations import FIRST_STORED, sort
 from snapstore.limits import FRAME_PAGES, ID_BYTES, PACK_SLOTS
 
 INDEX_KEY_BYTES = 8
@@ -102,6 +104,7 @@ class Slots:
     def __init__(self, live: int, frame_pages: bytes, live_ids: Bytes) -> None:
         """Raise ValueError unless the frames and the ids account for exactly the live slots."""
         self.count = live.bit_length()
+        self._frame_pages = frame_pages
         self.ids = allocate(self.count * ID_BYTES)
         self._places = u32(array("I", (0,)) * self.count)
         bits = live.to_bytes((self.count + 7) // 8, "little")
@@ -135,3 +138,20 @@ class Slots:
     def pick(self, frame: bytes, locations: Words, targets: Words, out: Bytes) -> None:
         """Copy pages that `plan` placed in this decoded frame to their target pages of `out`."""
         lib.ps_pick(frame, self._places, u64(locations), len(locations), u64(targets), u8(out))
+
+    def unpack(
+        self, frames: Sequence[Bytes], ends: Words, locations: Words, targets: Words, out: Bytes
+    ) -> None:
+        """Decode the frames that `plan` named and `pick` from each. Raise ValueError if one is malformed."""
+        if zstd.IN_C:
+            held, lengths = list(map(u8, frames)), array("Q", map(len, frames))
+            checked(
+                lib.ps_unpack(
+                    *(held, u64(lengths), u64(ends), len(ends), self._frame_pages),
+                    *(self._places, u64(locations), u64(targets), u8(out)),
+                )
+            )
+            return
+        for compressed, (start, stop) in zip(frames, pairwise([0, *ends]), strict=True):
+            pages = self._frame_pages[self._places[locations[start] % FIRST_STORED] // FRAME_PAGES]
+            self.pick(zstd.decode_frame(compressed, pages), locations[start:stop], targets[start:stop], out)

@@ -7,6 +7,7 @@ share the files with no lock, and no failure here is worth reporting.
 
 import fcntl
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -36,6 +37,9 @@ class Cache:
         self._root = root
         self.folder = f"{root}/{store_key}"
         self.limit_bytes = limit_bytes
+        self._ahead_bytes = limit_bytes // 4096
+        self._credit_bytes = 0
+        self._crediting = threading.Lock()
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         try:
@@ -72,6 +76,12 @@ class Cache:
 
     def grew(self, size_bytes: int) -> None:
         """Count new bytes, and evict once the count passes the limit. The count errs on the high side."""
+        with self._crediting:
+            self._credit_bytes -= size_bytes
+            if self._credit_bytes >= 0:
+                return
+            # Counting a little ahead spares most small writes the shared file.
+            size_bytes, self._credit_bytes = self._ahead_bytes - self._credit_bytes, self._ahead_bytes
         with suppress(OSError), self._usage() as fd:
             counted = os.pread(fd, 32, 0)
             # Written twice, so that a damaged count is recounted and not believed.

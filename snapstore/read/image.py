@@ -70,6 +70,13 @@ class Image:
         except WouldWait:
             return None
 
+    def read_pages(self, pages: Iterable[int]) -> bytearray:
+        """Return some pages end to end, in rising order and each once. The last page is padded with zeros."""
+        try:
+            return self._map.pages.read(self._map.locate(inside(pages, self.size), "once"), "once")
+        except Damaged as error:
+            raise self._explain(error) from None
+
     def readinto(self, offset: int, buffer: "WriteableBuffer") -> int:
         out, done = memoryview(buffer).cast("B"), 0
         while part := self._read(offset + done, min(len(out) - done, _READ_BYTES), "demand"):

@@ -1,5 +1,6 @@
 """Tables and checked frames, from the node's cache or else from the store."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -25,6 +26,7 @@ class Packs:
         self._cache = cache
         self._tables = tables
         self._codecs: Lru[str, FrameCodec] = Lru(MIB)
+        self._fetching: dict[str, threading.Lock] = {}
         self.remote = objects.backend.remote
 
     def table(self, pack: str, *, wait: bool = True) -> Table:
@@ -33,7 +35,12 @@ class Packs:
             return table
         if self.remote and not wait:
             raise WouldWait
-        return self.current_table(pack)
+        # Faults and prefetch often want the same table at once, and one request serves them all.
+        with self._fetching.setdefault(pack, threading.Lock()):
+            try:
+                return self._tables.get(pack) or self.current_table(pack)
+            finally:
+                self._fetching.pop(pack, None)
 
     def cached_table(self, pack: str) -> Table | None:
         if self._cache:

@@ -12,14 +12,15 @@ from snapstore.kernel.buffers import Bytes, Words
 from snapstore.kernel.locations import FIRST_STORED, PACK_SHIFT, count_up, keep_stored, sort, split
 from snapstore.kernel.packs import PackNumbers
 from snapstore.kernel.recycling import page_buffer
-from snapstore.limits import ID_BYTES, KIB, PAGE
+from snapstore.limits import FRAME_PAGES, ID_BYTES, KIB, PAGE
 from snapstore.read.packs import Packs, WouldWait
 from snapstore.refs.node import Node
 
 _R = TypeVar("_R")
 
-Urgency = Literal["demand", "nowait", "background"]
-"""`demand` makes its requests at once; `nowait` makes none; `background` starts no thread."""
+Urgency = Literal["demand", "nowait", "background", "once"]
+"""`demand` makes its requests at once; `nowait` makes none; `background` starts no thread; and `once`
+also keeps no decoded frame."""
 
 _REMOTE_GAP_BYTES = 192 * KIB
 """Skipping this much inside a request costs about the processor time of another request."""
@@ -28,6 +29,8 @@ _AHEAD_BYTES = 256 * KIB
 _REMOTE_SPAN_PAGES = 1024
 _LOCAL_SPAN_PAGES = 512
 _SPAN_BYTES = 4096 * KIB
+_REMOTE_SPANS_AHEAD = 24
+_SCAN_PAGES = 64
 _ZERO_PAGE = bytes(PAGE)
 
 
@@ -47,6 +50,7 @@ class Pages:
         self.store = Packs(node.objects, node.object_cache, node.tables)
         self._spooled: dict[str, Packs] = {}
         self._sources: dict[int, tuple[str, Packs]] = {}
+        self._prefetches: list[None] = []
 
     def add_spooled(self, writer: str, packs: Packs) -> None:
         self._spooled[writer] = packs
@@ -91,24 +95,36 @@ class Pages:
 
         def run(span: Span) -> _R:
             out = page_buffer(len(span.targets))
-            self._decode(span, count_up(0, len(span.targets)), out, None)
+            self._decode(span, count_up(0, len(span.targets)), out, "once")
             return consume(span.targets, out)
 
         pool: Pool = "transfer" if self.store.remote else "compute"
         spans = self._spans(locations, targets, pool if self.store.remote else None)
-        return self._node.host.map(pool, run, spans, None if self.store.remote else 2 * CORES + 2)
+        return self._node.host.map(
+            pool, run, spans, _REMOTE_SPANS_AHEAD if self.store.remote else 2 * CORES + 2
+        )
 
-    def prefetch(self, locations: Words) -> None:
-        """Bring frames into the node's cache, without decoding them."""
+    def prefetch(
+        self, locations: Words, targets: Words, arrived: Callable[[Words], None] = lambda _: None
+    ) -> None:
+        """Bring frames into the node's cache undecoded, calling `arrived(targets)` after each request."""
 
         def fetch(span: Span) -> None:
             self._with_current_table(
                 span, lambda table: span.packs.frames(table, _plan(table, span.locations)[0])
             )
+            arrived(span.targets)
 
-        if self.store.remote:
-            for _ in self._node.host.map("transfer", fetch, self._spans(locations, locations[:], "transfer")):
+        if not self.store.remote:
+            return
+        self._prefetches.append(None)
+        try:
+            # All are queued at once, so that no thread waits for a long request before it.
+            spans = self._spans(locations, targets, "transfer")
+            for _ in self._node.host.map("transfer", fetch, spans, len(locations)):
                 pass
+        finally:
+            self._prefetches.pop()
 
     def ids(self, locations: Words) -> bytes:
         """Return the pages' ids end to end, from the tables alone."""
@@ -131,27 +147,33 @@ class Pages:
             for first, last in _cut(table, some, packs.remote):
                 yield Span(packs, table, some[first:last], targets[start + first : start + last])
 
-    def _decode(self, span: Span, targets: Words, out: Bytes, urgency: Urgency | None) -> None:
-        """With no urgency, the frames are wanted only this once."""
-        kept = self._node.frames
-        ahead_bytes = _AHEAD_BYTES if urgency == "demand" and span.packs.remote else 0
+    def _decode(self, span: Span, targets: Words, out: Bytes, urgency: Urgency) -> None:
+        kept, wait = self._node.frames, urgency != "nowait"
+        # Beside a prefetch, reading ahead would mostly fetch the same bytes twice.
+        ahead = urgency == "demand" and span.packs.remote and not self._prefetches
+        ahead_bytes = _AHEAD_BYTES if ahead else 0
 
         def decode(table: Table) -> None:
             frames, ends = _plan(table, span.locations)
-            held = {frame: kept.get((table.data_name, frame)) for frame in frames} if urgency else {}
-            missing = [frame for frame in frames if not held.get(frame)]
-            fetched = iter(span.packs.frames(table, missing, ahead_bytes, wait=urgency != "nowait"))
+            # A read that wants most of several frames is a scan, and will not come back for them.
+            if urgency == "once" or len(targets) > max(_SCAN_PAGES, len(frames) * FRAME_PAGES // 2):
+                compressed = span.packs.frames(table, frames, ahead_bytes, wait=wait)
+                try:
+                    return table.slots.unpack(compressed, ends, span.locations, targets, out)
+                except ValueError:
+                    raise Damaged(table.data_name, "a frame does not decode to its pages") from None
+            held = {frame: kept.get((table.data_name, frame)) for frame in frames}
+            missing = [frame for frame in frames if not held[frame]]
+            fetched = iter(span.packs.frames(table, missing, ahead_bytes, wait=wait))
             codec, start = span.packs.codec(table), 0
             for frame, end in zip(frames, ends, strict=True):
-                decoded = held.get(frame)
-                if not decoded:
+                if not (decoded := held[frame]):
                     decoded = codec.decode(frame, next(fetched), table.frame_pages[frame])
-                    if urgency:
-                        kept.put((table.data_name, frame), decoded, len(decoded))
+                    kept.put((table.data_name, frame), decoded, len(decoded))
                 table.slots.pick(decoded, span.locations[start:end], targets[start:end], out)
                 start = end
 
-        self._with_current_table(span, decode, wait=urgency != "nowait")
+        self._with_current_table(span, decode, wait=wait)
 
     def _with_current_table(self, span: Span, use: Callable[[Table], object], *, wait: bool = True) -> None:
         """Thinning and repair move a pack's frames, so a failure stands only if its table has not changed."""

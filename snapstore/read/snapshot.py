@@ -1,7 +1,9 @@
 """An open snapshot: pinned, and read as it is needed."""
 
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from itertools import accumulate, pairwise
 from typing import Self
 
 from snapstore.errors import Damaged, InvalidInput, NotFound, SnapstoreError
@@ -10,7 +12,7 @@ from snapstore.formats.collection import State
 from snapstore.formats.hint import encode_hint
 from snapstore.formats.snapshot import Manifest
 from snapstore.kernel.buffers import Words
-from snapstore.kernel.locations import joined
+from snapstore.kernel.locations import count_up, distinct, joined, take
 from snapstore.limits import MAX_WORKING_SET_PAGES, PAGE
 from snapstore.read.hints import first_working_set
 from snapstore.read.image import Image, inside, located, planned
@@ -151,11 +153,27 @@ class Snapshot:
             raise InvalidInput(f"a working set has at most {MAX_WORKING_SET_PAGES} pages")
         self._view.node.objects.put(names.HINTS + self.id, encode_hint(numbers))
 
-    def prefetch(self, pages: Mapping[str, Iterable[int]]) -> None:
-        """Bring pages from a bucket into the node's cache, in few, large, parallel requests."""
-        view = self._view
+    def prefetch(
+        self, pages: Mapping[str, Iterable[int]], arrived: Callable[[str, Words], None] | None = None
+    ) -> None:
+        """Bring pages from a bucket into the node's cache, in few, large, parallel requests.
+
+        `arrived(image, page numbers)` is called on other threads for the pages of each request.
+        """
+        view, images = self._view, list(pages)
         try:
             maps = [(view.map(name), some) for name, some in pages.items()]
-            view.pages.prefetch(joined(view.node.objects.each(lambda pair: located(*pair)[1], maps)))
+            found = view.node.objects.each(lambda pair: located(*pair), maps)
+            numbers = joined(some for some, _ in found)
+            ends = list(accumulate(len(some) for some, _ in found))
+
+            def announce(places: Words) -> None:
+                places = distinct(places)
+                cuts = pairwise([0, *(bisect_left(places, end) for end in ends)])
+                for image, (start, stop) in zip(images, cuts, strict=True):
+                    if arrived and start < stop:
+                        arrived(image, take(numbers, places[start:stop]))
+
+            view.pages.prefetch(joined(some for _, some in found), count_up(0, len(numbers)), announce)
         except Damaged as error:
             raise view.explain(error) from None

@@ -1,9 +1,9 @@
 """The pipeline of a save: read and hash on all cores, dedup in order, and hand new pages to the packer."""
 
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 
-from snapstore.errors import InvalidInput
+from snapstore.errors import Damaged, InvalidInput
 from snapstore.formats.snapshot import ImageMap, Manifest
 from snapstore.host import CORES
 from snapstore.kernel.buffers import Bytes, Words, filled
@@ -52,19 +52,22 @@ class ImageWriter:
         self,
         sources: Mapping[str, Source],
         base: Manifest | None,
-        working_set: Mapping[str, Words],
+        working_set: Mapping[str, Words] | None,
         progress: Progress | None,
     ) -> dict[str, ImageMap]:
+        """With a `working_set`, even an empty one, also gather scattered pages."""
         bases = {
             name: Map(self._pages, base, name)
             for name, source in sources.items()
             if self._dedup and base and name in base.images and base.images[name].size == source.size
         }
         writers = {name: self._map_writer(source, bases.get(name), base) for name, source in sources.items()}
-        for name, found in scattered(
-            {n: bases[n] for n in bases if sources[n].is_delta}, working_set
-        ).items():
-            self._gather(bases[name], found, writers[name])
+        if working_set is not None:
+            deltas = {name: base_map for name, base_map in bases.items() if sources[name].is_delta}
+            touched = {name: sources[name].segments() for name in deltas}
+            with suppress(Damaged):  # A page that cannot be gathered stays where it is.
+                for name, found in scattered(self._pages, deltas, working_set, touched).items():
+                    self._gather(bases[name], found, writers[name])
         total, done = PAGE * sum(source.pages for source in sources.values()), 0
         # Disks go before memory, which repeats parts of them, so that shared pages lie in file order.
         for name in sorted(sources, key=lambda name: name.startswith("mem")):

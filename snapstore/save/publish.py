@@ -101,7 +101,7 @@ def _write(
     check_deltas(sources, base)
     hints = node.objects.start(lambda: inherited_hints(node, base) if base else ())
     gathering = base and draft.link.depth % EVERY_DEPTH == 0
-    working_set = first_working_set(node, (base.link.id, *base.hints)) if base and gathering else {}
+    working_set = first_working_set(node, (base.link.id, *base.hints)) if base and gathering else None
     pages = Pages(node)
     packer = Packer(
         node.objects, node.object_cache, pages.numbers, pending.id, pending.state.epoch, STORE_LEVEL

@@ -11,9 +11,9 @@ from typing import NamedTuple, Protocol
 from snapstore.errors import InvalidInput
 from snapstore.kernel.buffers import Bytes, Words
 from snapstore.kernel.files import read_pages
-from snapstore.kernel.locations import count_up, words
+from snapstore.kernel.locations import count_up, groups, words
 from snapstore.kernel.recycling import page_buffer
-from snapstore.limits import MAX_IMAGE_BYTES, PAGE, page_count
+from snapstore.limits import MAX_IMAGE_BYTES, PAGE, SEGMENT_SHIFT, page_count
 from snapstore.read.maps import Map
 from snapstore.results import Delta, StrPath
 from snapstore.settings import expand
@@ -34,6 +34,9 @@ class Source(Protocol):
 
     def batches(self) -> Iterator[Callable[[], Batch]]:
         """Yield, in rising order, reads that may run on any thread."""
+
+    def segments(self) -> list[int]:
+        """Return, in rising order, the segments in which its pages lie."""
 
     def check(self) -> None:
         """Raise if what was read can no longer be trusted."""
@@ -112,6 +115,10 @@ class FileSource:
                 raise file.unreadable(error) from None
             numbers += some
         return numbers, pages
+
+    def segments(self) -> list[int]:
+        ends = ((first >> SEGMENT_SHIFT, (stop - 1) >> SEGMENT_SHIFT) for first, stop, _ in self._extents)
+        return sorted({index for first, last in ends for index in range(first, last + 1)})
 
     def check(self) -> None:
         for file in self._files:
@@ -207,12 +214,15 @@ class MapSource:
     def batches(self) -> Iterator[Callable[[], Batch]]:
         for numbers in self._numbers():
             locations = self._map.locate(numbers)
-            self._map.pages.prefetch(locations[:])
+            self._map.pages.prefetch(locations[:], numbers[:])
             for at in range(0, len(numbers), BATCH_PAGES):
                 yield partial(self._read, numbers[at : at + BATCH_PAGES], locations[at : at + BATCH_PAGES])
 
     def _read(self, numbers: Words, locations: Words) -> Batch:
         return numbers, self._map.pages.read(locations, "background")
+
+    def segments(self) -> list[int]:
+        return sorted({index for numbers in self._numbers() for index in groups(numbers, SEGMENT_SHIFT)})
 
     def check(self) -> None:
         pass

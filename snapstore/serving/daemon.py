@@ -18,11 +18,11 @@ from typing import Any
 from urllib.parse import quote
 
 import pyfuse3
-import trio
 
 from snapstore.errors import SnapstoreError, Unsupported
 from snapstore.serving import control, sockets
 from snapstore.serving.filesystem import FileSystem
+from snapstore.serving.fuse_loop import FuseLoop
 from snapstore.serving.tree import Tree
 from snapstore.store import Store
 
@@ -40,6 +40,7 @@ class Daemon:
             options["key"] = bytes(options["key"])
         self._store = Store(settings["location"], **options)
         self._tree = Tree(self._store, self._folder / "layers", settings["deadline_s"], self._flat)
+        self._loop = FuseLoop()
         # Held while libfuse's session is used from outside the loop.
         self._session = threading.Lock()
         self._unmounted = threading.Event()
@@ -54,7 +55,7 @@ class Daemon:
         threading.Thread(target=control.answer_forever, args=(listener, table), daemon=True).start()
         gc.freeze()
         try:
-            trio.run(pyfuse3.main, 1, _MAX_REQUESTS)
+            self._loop.run(_MAX_REQUESTS)
         finally:
             with self._session:
                 pyfuse3.close(unmount=True)
@@ -74,9 +75,9 @@ class Daemon:
                 pyfuse3.invalidate_entry(pyfuse3.ROOT_INODE, view.encode())
 
     def unmount(self) -> None:
-        with self._session, contextlib.suppress(trio.RunFinishedError):
-            if (token := pyfuse3.trio_token) is not None:
-                trio.from_thread.run_sync(pyfuse3.terminate, trio_token=token)
+        with self._session:
+            if not self._unmounted.is_set():
+                pyfuse3.terminate()
         self._unmounted.wait()
 
     def _mount(self) -> None:
@@ -85,7 +86,7 @@ class Daemon:
         options = {"default_permissions", "subtype=snapstore", f"fsname={source}", "noatime"}
         if os.geteuid() == 0:
             options.add("allow_other")
-        filesystem = FileSystem(self._tree, str(self._folder), self._started)
+        filesystem = FileSystem(self._tree, self._loop, str(self._folder), self._started)
         try:
             pyfuse3.init(filesystem, str(self._mountpoint), options)
         except RuntimeError:

@@ -5,16 +5,17 @@ import logging
 import os
 import stat
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import pyfuse3
-import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FUSEError, InodeT, RequestContext
 
 from snapstore.errors import SnapstoreError, Unavailable
 from snapstore.kernel.buffers import Bytes
 from snapstore.limits import PAGE
+from snapstore.serving.fuse_loop import FuseLoop
 from snapstore.serving.layers import ReadBase
 from snapstore.serving.source import WouldWait
 from snapstore.serving.tree import File, Folder, Node, Tree
@@ -35,13 +36,14 @@ class FileSystem(pyfuse3.Operations):
 
     supports_dot_lookup = False
 
-    def __init__(self, tree: Tree, layers: str, on_init: Callable[[], None]) -> None:
+    def __init__(self, tree: Tree, loop: FuseLoop, layers: str, on_init: Callable[[], None]) -> None:
         super().__init__()
         self._nodes = tree.nodes
+        self._loop = loop
         self._layers = layers
         self._on_init = on_init
-        # A limit for each file, so that one VM waiting on the store leaves threads for the others.
-        self._limits: WeakKeyDictionary[File, trio.CapacityLimiter] = WeakKeyDictionary()
+        # Threads for each file, so that one VM waiting on the store holds up no other.
+        self._threads: WeakKeyDictionary[File, ThreadPoolExecutor] = WeakKeyDictionary()
 
     def init(self) -> None:
         self._on_init()
@@ -141,10 +143,12 @@ class FileSystem(pyfuse3.Operations):
         return len(data)
 
     async def _in_thread(self, file: File, work: Callable[[], _T]) -> _T:
-        limit = self._limits.setdefault(file, trio.CapacityLimiter(_THREADS_PER_FILE))
-        with trio.move_on_after(file.source.deadline_s):
-            return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limit)
-        raise Unavailable(f"the store gave no answer in {file.source.deadline_s:g} s")
+        if file not in self._threads:
+            self._threads[file] = ThreadPoolExecutor(_THREADS_PER_FILE, "fetch")
+        try:
+            return await self._loop.result(self._threads[file].submit(work), file.source.deadline_s)
+        except TimeoutError:
+            raise Unavailable(f"the store gave no answer in {file.source.deadline_s:g} s") from None
 
     def _node(self, inode: int) -> Node:
         if (node := self._nodes.get(inode)) is None:

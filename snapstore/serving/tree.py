@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from snapstore.errors import InvalidInput, NotFound
 from snapstore.kernel.buffers import Bytes
 from snapstore.limits import PAGE
+from snapstore.serving.arrivals import Arrivals
 from snapstore.serving.layers import Overlay
 from snapstore.serving.source import Source
 from snapstore.serving.working_set import Runs, WorkingSet
@@ -46,12 +47,13 @@ class Folder(Node):
 class File(Node):
     source: Source
     working_set: WorkingSet
+    arrivals: Arrivals
     overlay: Overlay | None = None
 
     def base_now(self, offset: int, length: int) -> Bytes:
         first = offset // PAGE
         self.working_set.touch(self.source.name, first, (offset + length - 1) // PAGE + 1 - first)
-        return self.source.read_now(offset, length)
+        return self.arrivals.take(self.source.name, offset, length) or self.source.read_now(offset, length)
 
 
 @dataclass(eq=False)
@@ -60,7 +62,8 @@ class _Shared:
 
     snapshot: "Snapshot"
     working_set: WorkingSet
-    files: dict[str, File]
+    arrivals: Arrivals
+    files: dict[str, File] = field(default_factory=dict)
     views: int = 0
 
 
@@ -107,7 +110,7 @@ class Tree:
         for index, (image, file) in enumerate(sorted(shared.files.items())):
             if image in writable:
                 overlays[image] = Overlay(self._layers / name / str(index), file.source.size)
-                file = self._file(shared.snapshot, shared.working_set, image, overlays[image])
+                file = self._file(shared, image, overlays[image])
                 file.uid = file.uid if uid is None else uid
             folder.children[image.encode()] = file
         snapshot = shared.snapshot.id
@@ -128,17 +131,16 @@ class Tree:
                     return self._describe(name), image
         return None
 
-    def prefetch(self, view: str) -> Runs:
+    def prefetch(self, view: str, after: int) -> list[Runs]:
         shared = self._view(view).shared
-        # The view may close meanwhile, and its snapshot must not close under the fetch.
-        with self._lock:
-            if not shared.views:
-                return {}
-            shared.views += 1
-        try:
-            return shared.working_set.prefetch()
-        finally:
-            self._release(shared)
+        if not after:
+            # The view may close meanwhile, and its snapshot must not close under the fetch.
+            with self._lock:
+                if not shared.views:
+                    return []
+                shared.views += 1
+            shared.arrivals.start(then=lambda: self._release(shared))
+        return shared.arrivals.after(after)
 
     def save_working_set(self, view: str) -> None:
         if (found := self._view(view)).recording:
@@ -224,12 +226,13 @@ class Tree:
         snapshot = self._store.open(rev)
         try:
             working_set = WorkingSet(snapshot)
-            files = {image: self._file(snapshot, working_set, image, None) for image in snapshot.info.images}
+            opened = _Shared(snapshot, working_set, Arrivals(snapshot, working_set))
+            opened.files = {image: self._file(opened, image, None) for image in snapshot.info.images}
         except BaseException:
             snapshot.close()
             raise
         with self._lock:
-            shared = self._shared.setdefault(snapshot.id, _Shared(snapshot, working_set, files))
+            shared = self._shared.setdefault(snapshot.id, opened)
             shared.views += 1
             self.nodes.update({file.inode: file for file in shared.files.values()})
         if shared.snapshot is not snapshot:
@@ -246,12 +249,13 @@ class Tree:
                 del self.nodes[file.inode]
         shared.snapshot.close()
 
-    def _file(self, snapshot: "Snapshot", hint: WorkingSet, image: str, overlay: Overlay | None) -> File:
+    def _file(self, shared: _Shared, image: str, overlay: Overlay | None) -> File:
         return File(
             inode=next(self._inodes),
             mode=stat.S_IFREG | (0o600 if overlay else 0o444),
-            time=snapshot.info.time,
-            source=Source(snapshot, image, self._deadline_s),
-            working_set=hint,
+            time=shared.snapshot.info.time,
+            source=Source(shared.snapshot, image, self._deadline_s),
+            working_set=shared.working_set,
+            arrivals=shared.arrivals,
             overlay=overlay,
         )

@@ -153,12 +153,15 @@ class View:
     def _prefetch(self) -> None:
         # The kernel is asked to read, as it alone can do without racing a guest's writes.
         try:
-            for image, runs in self.call("prefetch").items():
-                with _opened(self.path(image)) as descriptor:
-                    for first, count in runs:
-                        if self._closed:
-                            return
-                        os.posix_fadvise(descriptor, first * PAGE, count * PAGE, os.POSIX_FADV_WILLNEED)
+            done = 0
+            while batches := self.call("prefetch", after=done):
+                done += len(batches)
+                for image, runs in (item for batch in batches for item in batch.items()):
+                    with _opened(self.path(image)) as descriptor:
+                        for first, count in runs:
+                            if self._closed:
+                                return
+                            os.posix_fadvise(descriptor, first * PAGE, count * PAGE, os.POSIX_FADV_WILLNEED)
         except (SnapstoreError, OSError) as error:
             log.debug("prefetch stopped: %s", error)
 

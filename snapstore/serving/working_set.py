@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 RECORD_S = 10.0
 
-_RUN_PAGES = 32
+RUN_PAGES = 32
 """What the kernel reads for one piece of advice."""
 _ON_TRIAL = 1 / 8
 _PLACED_PAGES = (64 << 20) // PAGE
@@ -40,7 +40,7 @@ class WorkingSet:
         self._snapshot = snapshot
         self._pages = {name: page_count(image.size) for name, image in snapshot.info.images.items()}
         self._hint: dict[str, list[int]] | None = None
-        self._placed: Runs = {}
+        self.placed: Runs = {}
         self._touched: Runs | None = None
         self._elsewhere: Touched = dict
         self._timer: threading.Timer | None = None
@@ -60,7 +60,7 @@ class WorkingSet:
             except (SnapstoreError, OSError) as error:
                 log.warning("cannot prefetch the working set of %s: %s", self._snapshot.id, error)
                 return {}
-        return self._placed
+        return self.placed
 
     def record(self, seconds: float, elsewhere: Touched = dict) -> bool:
         """Start the only recording: later VMs find pages in place, and would show too little.
@@ -91,7 +91,7 @@ class WorkingSet:
                 touched[name] += runs
             self._elsewhere = dict
             try:
-                self._store({name: _pages_of(runs) for name, runs in touched.items()})
+                self._store({name: pages_of(runs) for name, runs in touched.items()})
             except (SnapstoreError, OSError) as error:
                 log.warning("cannot store the working set of %s: %s", self._snapshot.id, error)
 
@@ -102,7 +102,7 @@ class WorkingSet:
         for name, pages in touched.items():
             before = set(old.get(name, ()))
             # An image that was not used, or was read whole as by a copy or a Full, teaches nothing.
-            used = pages | _pages_of(self._placed.get(name, ()))
+            used = pages | pages_of(self.placed.get(name, ()))
             if not pages or len(used) > max(_SCAN_PAGES, 0.9 * self._pages[name]):
                 new[name] = before
                 continue
@@ -125,19 +125,19 @@ class WorkingSet:
                 }
                 total = sum(map(len, hint.values()))
                 share = min(1 - _ON_TRIAL, _PLACED_PAGES / max(total, 1))
-                self._placed = {
-                    name: [run for run in _runs_of(pages, _RUN_PAGES) if random.random() < share]
+                self.placed = {
+                    name: [run for run in runs_of(pages, RUN_PAGES) if random.random() < share]
                     for name, pages in hint.items()
                 }
                 self._hint = hint
             return self._hint
 
 
-def _pages_of(runs: Iterable[tuple[int, int]]) -> set[int]:
+def pages_of(runs: Iterable[tuple[int, int]]) -> set[int]:
     return {page for first, count in runs for page in range(first, first + count)}
 
 
-def _runs_of(pages: Iterable[int], longest: int) -> list[tuple[int, int]]:
+def runs_of(pages: Iterable[int], longest: int) -> list[tuple[int, int]]:
     """Join neighbours into (first, count) pairs, in the order given."""
     runs = []
     first = count = 0

@@ -84,3 +84,33 @@ def test_a_working_set_is_inherited_and_gathered(bucket):
         assert sum(name.startswith("data/") for _, name in reader.backend.requests) < 16
         assert all(image.read_nowait(n * PAGE, PAGE) == content[n * PAGE : (n + 1) * PAGE] for n in hot)
     assert bucket.restored("main") == content
+
+
+@pytest.mark.slow
+def test_what_small_packs_still_hold_is_gathered_without_a_working_set(bucket):
+    writer, content = bucket.hooked(), pages(600)
+    bucket.save(writer, "main", content)
+    for step in range(64):
+        parts = {step: page(("lasting", step)), 599: page(("passing", step))}
+        bucket.save_diff(writer, "main", len(content), parts)
+        content = patched(content, parts)
+    reader = bucket.hooked()
+    with reader.open("main") as snapshot:
+        assert snapshot.image("mem").read(0, len(content)) == content
+    assert sum(name.startswith("packs/") for _, name in reader.backend.requests) <= 3
+
+
+def test_a_damaged_pack_does_not_stop_the_save_that_would_gather_it(directory):
+    store, content = directory.node(), pages(600)
+    directory.save(store, "main", content)
+    for step in range(16):
+        before = set(directory.location.glob("data/*"))
+        directory.save_diff(store, "main", len(content), {step: page(("new", step))})
+        if step == 3:
+            (lost,) = set(directory.location.glob("data/*")) - before
+        if step == 14:
+            held = lost.read_bytes()
+            lost.unlink()
+        content = patched(content, {step: page(("new", step))})
+    lost.write_bytes(held)
+    assert directory.restored("main") == content
