@@ -63,4 +63,5 @@ if __name__ == "__main__":
             shutil.copytree(HERE, Path(scratch, "native"))
             os.chdir(package.parent)
             built = Path({"pages": pages, "faults": faults}[name]().compile(tmpdir=scratch))
-            built.replace(package / built.name)
+            # Under the name that pip gives it, so that neither build hides the other.
+            built.replace(package / f"{built.name.partition('.')[0]}.abi3.so")

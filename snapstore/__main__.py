@@ -1,5 +1,3 @@
-import sys
+from snapstore.cli import command
 
-from snapstore.cli import main
-
-sys.exit(main())
+command()

@@ -1,6 +1,6 @@
 """The `snapstore` command. Start-up is part of every figure, so a command loads only what it uses."""
 
-import atexit
+import argparse
 import gc
 import os
 import signal
@@ -14,6 +14,16 @@ from snapstore.errors import SnapstoreError
 
 class _Terminated(KeyboardInterrupt):
     """SIGTERM unwinds as Ctrl-C does, so that both clean up."""
+
+
+def command() -> None:
+    """The whole of a process, which can take liberties that `main` cannot."""
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
+    vars(argparse)["_"] = str  # Looking for translations would import `locale`.
+    status = main()
+    if sys.stderr:
+        sys.stderr.flush()
+    os._exit(status)  # All is closed, and taking the modules apart is a tenth of a short command.
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -40,10 +50,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> None:
-    parser, args, command = parse(argv)
+    parser, args, run = parse(argv)
     try:
         with Context(args) as context:
-            command(args, context)
+            run(args, context)
     except UsageError as error:
         parser.error(str(error))
 
@@ -57,8 +67,6 @@ def _prepare_process() -> None:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115 - lives as long as the process
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Spares the last collection, which walks every loaded module only for the process to end.
-    atexit.register(gc.freeze)
 
 
 def _explain(error: Exception) -> str:

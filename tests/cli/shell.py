@@ -77,7 +77,7 @@ class Shell:
 
     def spawn(self, line, *, prelude="", wrapper=(), **options):
         """`prelude` is Python to run first, to place a fault."""
-        code = f"{prelude}\nimport sys\nfrom snapstore.cli import main\nsys.exit(main())"
+        code = f"{prelude}\nfrom snapstore.cli import command\ncommand()"
         return subprocess.Popen(
             [*wrapper, sys.executable, "-c", code, *shlex.split(line)],
             env={**os.environ, "PYTHONPATH": str(CHECKOUT)},

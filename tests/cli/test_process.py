@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from snapstore.kernel import zstd
 from tests.cli.shell import image
 
 A, B = image(1), image(2)
@@ -108,15 +109,15 @@ def test_a_terminal_gets_a_progress_bar_and_the_result_stays_clean(sh, monkeypat
     [
         ("--help", {"snapstore.store", "typing", "json", "shutil"}),
         ("list", {"lmdb", "pyzstd"}),
-        ("restore vm mem=output", {"lmdb"}),
+        ("restore vm mem=output", {"lmdb", "pyzstd"} if zstd.IN_C else {"lmdb"}),
     ],
 )
 def test_a_command_loads_only_what_it_uses(sh, line, unwanted):
     sh.save("vm", A)
     prelude = """
-import atexit, sys
+import os, sys
 before = set(sys.modules)
-atexit.register(lambda: print(*set(sys.modules) - before, file=sys.stderr))
+os._exit = lambda status: print(*set(sys.modules) - before, file=sys.stderr) or sys.exit(status)
 """
     status, _, loaded = sh.finish(line, prelude=prelude)
     assert status == 0 and "snapstore.cli" in loaded.split()
