@@ -12,6 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from benchmarks import corpus
+from benchmarks.limit import engine_times
 from benchmarks.report import Table, chosen_rows, seconds, size
 from benchmarks.synthetic import PAGE, Pages
 from benchmarks.tools import Restic, Snapstore, program, warm
@@ -224,21 +225,32 @@ def operations(table: Table, folder: Path) -> None:
 
 
 def encryption(table: Table, folder: Path) -> None:
-    """On a directory, where no network hides the cost. A passphrase is stretched once a command."""
+    """On a directory, where no network hides the cost. The best of three rounds, taken in turns."""
     steps = corpus.steps()
-    warm(*(path for step in steps for path in (step.mem, step.disk)))
-    keys = {"plain": "", "a key": os.urandom(32).hex(), "a passphrase": "a few plain words"}
-    times: dict[tuple[str, str], list[float]] = {}
-    for repeat in range(3):
-        for kind, key in keys.items():
-            tool = Snapstore(folder / "tool", key=key)
-            times.setdefault(("Saving the six steps", kind), []).append(sum(map(tool.save, steps)))
-            restores = times.setdefault(("Restoring the last step", kind), [])
-            restores += [tool.restore(steps[-1], check=not repeat + again) for again in range(3)]
-            shutil.rmtree(tool.folder)
-    for (measure, kind), measured in times.items():
-        if kind != "plain":
-            ours, plain = statistics.median(measured), statistics.median(times[measure, "plain"])
+
+    def commands(key: str) -> tuple[float, float]:
+        tool = Snapstore(folder / "tool", key=key)
+        taken = sum(map(tool.save, steps)), tool.restore(steps[-1], check=False)
+        shutil.rmtree(tool.folder)
+        return taken
+
+    def in_process(key: str) -> tuple[float, float]:
+        return engine_times(steps, folder / "store", key or None)
+
+    key = os.urandom(32).hex()
+    kinds = {
+        "a key, in process": (in_process, key),
+        "a key": (commands, key),
+        "a passphrase": (commands, "some words"),
+    }
+    times = {case: [] for case in ((in_process, ""), (commands, ""), *kinds.values())}
+    for _ in range(3):
+        warm(*(path for step in steps for path in (step.mem, step.disk)))
+        for (run, given), measured in times.items():
+            measured.append(run(given))
+    for kind, (run, given) in kinds.items():
+        for place, measure in enumerate(("Saving the six steps", "Restoring the last step")):
+            ours, plain = (min(taken[place] for taken in times[run, one]) for one in (given, ""))
             texts = f"{measure}, encrypted with {kind}", seconds(ours), f"{seconds(plain)} (not encrypted)"
             table.add(*texts, ours / plain, "at most 1.15", ours <= 1.15 * plain)
 

@@ -66,8 +66,11 @@ def install_peer() -> Path:
     """In an environment of its own, since it pins many libraries. A newer Python gets a newer release."""
     program = _PEER_HOME / "bin/mitmdump"
     if not program.exists():
-        python = shutil.which("python3.13") or shutil.which("python3.12") or sys.executable
-        subprocess.run([python, "-m", "venv", "--clear", _PEER_HOME], check=True)
+        for python in filter(shutil.which, ("python3.13", "python3.12", sys.executable)):
+            if not subprocess.run(
+                [python, "-m", "venv", "--clear", _PEER_HOME], capture_output=True
+            ).returncode:
+                break
         subprocess.run([_PEER_HOME / "bin/pip", "install", "--quiet", "mitmproxy"], check=True)
     return program
 

@@ -6,7 +6,6 @@ to make the output durable. Finding duplicates, maps and all other metadata coun
 
 import os
 import shutil
-import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -120,12 +119,13 @@ def parts_of_restoring(step: corpus.Step, folder: Path) -> Parts:
     return parts
 
 
-def engine_times(steps: list[corpus.Step], folder: Path) -> tuple[float, float]:
+def engine_times(steps: list[corpus.Step], folder: Path, key: str | None = None) -> tuple[float, float]:
     os.sync()
-    with Store(folder / "store", cache=folder / "cache", spool=folder / "spool") as store:
+    options = {"spool": folder / "spool", "key": key}
+    with Store.init(folder / "store", encrypt=bool(key), cache=folder / "cache", **options) as store:
         save_s = elapsed(lambda: [store.save("vm", {"disk": step.disk, "mem": step.mem}) for step in steps])
     os.sync()
-    with Store(folder / "store", cache=folder / "empty", spool=folder / "spool") as store:
+    with Store(folder / "store", cache=folder / "empty", **options) as store:
         restore_s = elapsed(lambda: store.restore("vm", into=folder / "out"))
     check_restored(folder / "out", steps[-1])
     shutil.rmtree(folder)
@@ -134,14 +134,17 @@ def engine_times(steps: list[corpus.Step], folder: Path) -> tuple[float, float]:
 
 def against_the_limit(table: Table, folder: Path) -> None:
     steps = corpus.steps()
-    warm(*(path for step in steps for path in (step.mem, step.disk)))
-    limits = parts_of_saving(steps, folder), parts_of_restoring(steps[-1], folder)
-    times = map(
-        statistics.median, zip(*(engine_times(steps, folder / "ours") for _ in range(3)), strict=True)
-    )
-    for name, ours, parts in zip(
-        ("Saving the six steps", "Restoring the last step"), times, limits, strict=True
-    ):
+    rounds = []
+    for _ in range(3):
+        warm(*(path for step in steps for path in (step.mem, step.disk)))
+        (scratch := folder / "parts").mkdir()
+        limits = parts_of_saving(steps, scratch), parts_of_restoring(steps[-1], scratch)
+        shutil.rmtree(scratch)
+        rounds.append(zip(limits, engine_times(steps, folder / "ours"), strict=True))
+    for name, *measured in zip(("Saving the six steps", "Restoring the last step"), *rounds, strict=True):
+        # The best round of each: a limit that was measured in a slow moment is no limit.
+        parts = min((parts for parts, _ in measured), key=lambda parts: parts.limit_s)
+        ours = min(taken_s for _, taken_s in measured)
         share = parts.limit_s / ours
         peer = f"{seconds(parts.limit_s)} (computed limit)"
         table.add(f"{name}, in process", seconds(ours), peer, share, "0.7", share >= 0.7)

@@ -101,7 +101,8 @@ def sequential(table: Table, folder: Path) -> None:
         passthrough(folder / "peer", [folder / "disk"]),
     ):
         pairs = [(read(view.path("disk")), read(folder / "peer/disk")) for _ in range(REPEATS + 1)]
-    ours, peer = map(statistics.median, zip(*pairs[1:], strict=True))
+    # The best of each: the peer is slow whenever the host has dropped its file from the page cache.
+    ours, peer = map(min, zip(*pairs[1:], strict=True))
     measure = f"Sequential read of {size(length)} through a warm mount; peer: pass-through pyfuse3"
     table.add(
         measure, rate(length, ours), rate(length, peer), peer / ours, "at least 0.7", peer >= 0.7 * ours

@@ -115,9 +115,9 @@ def test_a_terminal_gets_a_progress_bar_and_the_result_stays_clean(sh, monkeypat
 def test_a_command_loads_only_what_it_uses(sh, line, unwanted):
     sh.save("vm", A)
     prelude = """
-import os, sys
-before = set(sys.modules)
-os._exit = lambda status: print(*set(sys.modules) - before, file=sys.stderr) or sys.exit(status)
+import atexit, os, sys
+before, os._exit = set(sys.modules), sys.exit
+atexit.register(lambda: print(*set(sys.modules) - before, file=sys.stderr))
 """
     status, _, loaded = sh.finish(line, prelude=prelude)
     assert status == 0 and "snapstore.cli" in loaded.split()
