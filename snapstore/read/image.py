@@ -73,7 +73,8 @@ class Image:
     def read_pages(self, pages: Iterable[int]) -> bytearray:
         """Return some pages end to end, in rising order and each once. The last page is padded with zeros."""
         try:
-            return self._map.pages.read(self._map.locate(inside(pages, self.size), "once"), "once")
+            locations = self._map.locate(inside(pages, self.size), "background")
+            return self._map.pages.read(locations, "background", keep=False)
         except Damaged as error:
             raise self._explain(error) from None
 

@@ -62,7 +62,7 @@ class Map:
     def own_segments(self, indexes: Sequence[int], urgency: Urgency = "demand") -> list[Words]:
         """Read segments as they are stored, which in the spool leaves pages `UNCHANGED`."""
         windows = [self.window(index) for index in indexes]
-        encoded = memoryview(self.pages.read(joined(windows), urgency))
+        encoded = memoryview(self.pages.read(joined(windows), urgency, keep=False))
         over_parent, segments, start = self.stored.over_parent, [], 0
         for index, window in zip(indexes, windows, strict=True):
             length, stop = segment_length(self.size, index), start + len(window) * PAGE

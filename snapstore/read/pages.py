@@ -18,9 +18,8 @@ from snapstore.refs.node import Node
 
 _R = TypeVar("_R")
 
-Urgency = Literal["demand", "nowait", "background", "once"]
-"""`demand` makes its requests at once; `nowait` makes none; `background` starts no thread; and `once`
-also keeps no decoded frame."""
+Urgency = Literal["demand", "nowait", "background"]
+"""`demand` makes its requests at once; `nowait` makes none; `background` starts no thread."""
 
 _REMOTE_GAP_BYTES = 192 * KIB
 """Skipping this much inside a request costs about the processor time of another request."""
@@ -29,7 +28,7 @@ _AHEAD_BYTES = 256 * KIB
 _REMOTE_SPAN_PAGES = 1024
 _LOCAL_SPAN_PAGES = 512
 _SPAN_BYTES = 4096 * KIB
-_REMOTE_SPANS_AHEAD = 24
+_REMOTE_SPANS_AHEAD = 16
 _SCAN_PAGES = 64
 _ZERO_PAGE = bytes(PAGE)
 
@@ -77,13 +76,13 @@ class Pages:
             return frame[place[1] * PAGE : (place[1] + 1) * PAGE]
         return self.read(count_up(location, 1), urgency)
 
-    def read(self, locations: Words, urgency: Urgency) -> bytearray:
-        """Return the pages end to end."""
+    def read(self, locations: Words, urgency: Urgency, *, keep: bool = True) -> bytearray:
+        """Return the pages end to end. With `keep`, their decoded frames stay in memory for a while."""
         out = bytearray(len(locations) * PAGE)
         pool: Pool | None = "demand" if urgency == "demand" and self.store.remote else None
         spans = list(self._spans(locations[:], count_up(0, len(locations)), pool, wait=urgency != "nowait"))
         for _ in self._node.host.map(
-            pool, lambda span: self._decode(span, span.targets, out, urgency), spans
+            pool, lambda span: self._decode(span, span.targets, out, urgency, keep), spans
         ):
             pass
         return out
@@ -95,7 +94,7 @@ class Pages:
 
         def run(span: Span) -> _R:
             out = page_buffer(len(span.targets))
-            self._decode(span, count_up(0, len(span.targets)), out, "once")
+            self._decode(span, count_up(0, len(span.targets)), out, "background", False)
             return consume(span.targets, out)
 
         pool: Pool = "transfer" if self.store.remote else "compute"
@@ -147,7 +146,7 @@ class Pages:
             for first, last in _cut(table, some, packs.remote):
                 yield Span(packs, table, some[first:last], targets[start + first : start + last])
 
-    def _decode(self, span: Span, targets: Words, out: Bytes, urgency: Urgency) -> None:
+    def _decode(self, span: Span, targets: Words, out: Bytes, urgency: Urgency, keep: bool) -> None:
         kept, wait = self._node.frames, urgency != "nowait"
         # Beside a prefetch, reading ahead would mostly fetch the same bytes twice.
         ahead = urgency == "demand" and span.packs.remote and not self._prefetches
@@ -156,7 +155,7 @@ class Pages:
         def decode(table: Table) -> None:
             frames, ends = _plan(table, span.locations)
             # A read that wants most of several frames is a scan, and will not come back for them.
-            if urgency == "once" or len(targets) > max(_SCAN_PAGES, len(frames) * FRAME_PAGES // 2):
+            if not keep or len(targets) > max(_SCAN_PAGES, len(frames) * FRAME_PAGES // 2):
                 compressed = span.packs.frames(table, frames, ahead_bytes, wait=wait)
                 try:
                     return table.slots.unpack(compressed, ends, span.locations, targets, out)

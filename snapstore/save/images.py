@@ -133,6 +133,6 @@ class ImageWriter:
         numbers = distinct(found.pages + found.anchors)
         locations = base.locate(numbers)
         places = {number: place for place, number in enumerate(numbers)}
-        copies = self._store_again(self._pages.read(base.locate(found.pages), "demand"))
+        copies = self._store_again(self._pages.read(base.locate(found.pages), "demand", keep=False))
         put(locations, words(map(places.__getitem__, found.pages)), copies)
         writer.move(numbers, locations)

@@ -25,6 +25,7 @@ class Arrivals:
         self._held: dict[str, dict[int, memoryview]] = {}
         self._batches: list[Runs] = []
         self._running = 0
+        self._closed = threading.Event()
         self._progress = threading.Condition()
 
     def start(self, then: Callable[[], None]) -> None:
@@ -36,7 +37,7 @@ class Arrivals:
                 with self._progress:
                     self._running -= 1
                     self._progress.notify_all()
-            threading.Event().wait(_HELD_S)
+            self._closed.wait(_HELD_S)
             self._held = {}
 
         with self._progress:
@@ -57,6 +58,9 @@ class Arrivals:
             return b"".join([held.pop(page) for page in range(offset // PAGE, (offset + length) // PAGE)])
         except KeyError:
             return None
+
+    def close(self) -> None:
+        self._closed.set()
 
     def _fetch(self, hint: Mapping[str, Sequence[int]]) -> None:
         awaited = {name: pages_of(runs) for name, runs in self._working_set.placed.items()}

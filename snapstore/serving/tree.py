@@ -247,6 +247,7 @@ class Tree:
             del self._shared[shared.snapshot.id]
             for file in shared.files.values():
                 del self.nodes[file.inode]
+        shared.arrivals.close()
         shared.snapshot.close()
 
     def _file(self, shared: _Shared, image: str, overlay: Overlay | None) -> File:
