@@ -47,11 +47,12 @@ def one_round(node: Service, folder: Path, seed: int) -> int:
 
 def main() -> int:
     os.environ.update(AWS_EC2_METADATA_DISABLED="true")
-    deadline, failures, seed = time.monotonic() + float(sys.argv[1]), 0, 0
+    failures = seed = 0
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         store = seeded_store(folder / "store")
         with Service(store, folder / "node", "--max-sandboxes", "2", env=OFFLINE) as node:
+            deadline = time.monotonic() + float(sys.argv[1])
             while time.monotonic() < deadline:
                 failures += one_round(node, folder, seed) != 0
                 seed += 1

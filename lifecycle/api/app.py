@@ -85,7 +85,7 @@ def make_app(node: Node, origins: Origins, peers: Peers) -> ASGIApp:
         }
         return JSONResponse(body, 200 if status == "ok" else 503)
 
-    @app.get("/metrics", tags=["node"])
+    @app.get("/metrics", tags=["node"], response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(generate_latest(meters.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 

@@ -24,6 +24,10 @@ UPLOAD_LASTS_S = 3600
 MAX_LINES_WAITING = 1000
 
 
+class JsonLines(StreamingResponse):
+    media_type = "application/x-ndjson"
+
+
 def template_routes(node: Node, origins: Origins) -> APIRouter:
     router = APIRouter(tags=["templates"])
     uploads = node.settings.state_dir / "uploads"
@@ -54,8 +58,8 @@ def template_routes(node: Node, origins: Origins) -> APIRouter:
             raise
         return {"uploadID": path.name}
 
-    @router.put("/templates/{name}")
-    async def build(name: str, body: bodies.Build) -> StreamingResponse:
+    @router.put("/templates/{name}", response_class=JsonLines)
+    async def build(name: str, body: bodies.Build) -> JsonLines:
         """Build a template. Answers lines of JSON: each `progress`, then `template` or `error`."""
         await origins.check_template_name(name)
         tarball, kernel = uploaded(body.tarball), uploaded(body.kernel)
@@ -100,7 +104,7 @@ def template_routes(node: Node, origins: Origins) -> APIRouter:
 
         in_use.update(files)
         node.tasks.spawn(run(), f"building {name}")
-        return StreamingResponse(stream(), media_type="application/x-ndjson")
+        return JsonLines(stream())
 
     @router.get("/templates")
     async def list_templates() -> list[Json]:

@@ -71,6 +71,8 @@ def refused(reply, status, words):
 def test_every_route_but_the_open_ones_needs_the_key(node, stranger):
     paths = stranger.get("/openapi.json").json()["paths"]
     assert {"/v2/sandboxes", "/sandboxes/{sandbox_id}/rollback", "/secrets"} <= paths.keys()
+    assert "text/plain" in paths["/metrics"]["get"]["responses"]["200"]["content"]
+    assert "application/x-ndjson" in paths["/templates/{name}"]["put"]["responses"]["200"]["content"]
     for path, methods in paths.items():
         for method in methods if path not in ("/health", "/metrics") else []:
             for headers in ({}, {"X-API-Key": node.key[:-1]}):
