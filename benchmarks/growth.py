@@ -28,6 +28,11 @@ def _cost(home: Path, *arguments: str | Path, before: Callable[[], object] = lam
     return taken_s, peak_bytes
 
 
+def _restore_cost(home: Path, out: Path) -> Cost:
+    """Replacing the last run's file would time how the file system frees it."""
+    return _cost(home, "restore", "vm", f"mem={out}", before=lambda: out.unlink(missing_ok=True))
+
+
 def _of_image(folder: Path, times: int) -> dict[str, Cost]:
     home, image = folder / "store", write_image(folder / "image", times * GIB, next(seeds))
 
@@ -37,7 +42,7 @@ def _of_image(folder: Path, times: int) -> dict[str, Cost]:
 
     return {
         "save": _cost(home, "save", "vm", f"mem={image}", before=empty),
-        "restore": _cost(home, "restore", "vm", f"mem={folder / 'out'}"),
+        "restore": _restore_cost(home, folder / "out"),
     }
 
 
@@ -60,7 +65,7 @@ def _of_history(folder: Path, times: int) -> dict[str, Cost]:
         save_image(store, "vm", folder, GIB)
         deepen(store, folder, times * USUAL_DEPTH - 1)
     return {
-        "restore": _cost(home, "restore", "vm", f"mem={folder / 'out'}"),
+        "restore": _restore_cost(home, folder / "out"),
         "log": _cost(home, "log", "vm"),
         "gc": _cost(home, "gc"),
     }
