@@ -219,7 +219,9 @@ class MapSource:
                 yield partial(self._read, numbers[at : at + BATCH_PAGES], locations[at : at + BATCH_PAGES])
 
     def _read(self, numbers: Words, locations: Words) -> Batch:
-        return numbers, self._map.pages.read(locations, "background", keep=not self.is_delta)
+        # Only the batches of a whole, scattered image come back to the same frames.
+        keep = not self.is_delta and self.pages > BATCH_PAGES
+        return numbers, self._map.pages.read(locations, "background", keep=keep)
 
     def segments(self) -> list[int]:
         return sorted({index for numbers in self._numbers() for index in groups(numbers, SEGMENT_SHIFT)})
