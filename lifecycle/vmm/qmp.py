@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from collections import deque
 from typing import Any
 
@@ -46,6 +47,9 @@ class Monitor:
                 cause = self.call("query-migrate").get("error-desc", "no cause given")
                 raise VmmError(f"QEMU could not move its device state: {cause}")
             self._receive()
+        # QEMU announces the end a moment before it leaves this state, in which it refuses to run.
+        while self.call("query-status")["status"] == "finish-migrate":
+            time.sleep(0.0005)
 
     def close(self) -> None:
         self._connection.close()
