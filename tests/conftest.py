@@ -35,6 +35,14 @@ def _private_node_folders(tmp_path_factory):
     os.environ["SNAPSTORE_SPOOL"] = str(tmp_path_factory.mktemp("spool"))
 
 
+def pytest_collection_modifyitems(items):
+    """Run the longest files first, so that the workers end together."""
+    firecracker, guest = (
+        {item.path for item in items if item.get_closest_marker(name)} for name in ("firecracker", "guest")
+    )
+    items.sort(key=lambda item: (item.path not in firecracker, item.path not in guest))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return _forbid_skip((yield))
