@@ -11,6 +11,8 @@ from e2b_code_interpreter import Sandbox
 
 from tests.agent.harness import AGENT, eventually, free_port, stop_tree
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def interpreter(tmp_path_factory):

@@ -4,6 +4,8 @@ from lifecycle.egress import approvals
 from tests.gateway.rig import eventually, is_closed, read_reply, send
 from tests.gateway.world import BANNER_PORT, SHARED
 
+pytestmark = pytest.mark.slow
+
 RULES = [
     {"name": "writes", "action": "ask", "hosts": ["api.test", "allowed.test"], "methods": ["POST"]},
     {"name": "tunnels", "action": "ask", "cidrs": [SHARED], "ports": [BANNER_PORT]},

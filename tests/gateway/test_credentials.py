@@ -15,6 +15,8 @@ from snapstore.errors import WrongKey
 from tests.gateway.rig import ask, injecting, send
 from tests.gateway.world import BANNER_PORT, FORBIDDEN, SHARED, WEBSOCKET_PORT
 
+pytestmark = pytest.mark.slow
+
 VALUE = 'tok/en+"' + os.urandom(12).hex()
 CORE = VALUE[8:].encode()
 MASKED = b"[Bearer " + b"*" * len(VALUE) + b"]"
