@@ -14,7 +14,7 @@ from gateway import wiring
 from lifecycle.images.kernel import elf_kernel
 from lifecycle.vmm import jail, processor
 from lifecycle.vmm.interface import AgentAddress, Driver, Saved, Shape, Vm
-from lifecycle.vmm.process import TIMEOUT_S, VmmError, VmmProcess
+from lifecycle.vmm.process import VmmError, VmmProcess
 from snapstore.errors import SnapstoreError
 from snapstore.serving import firecracker as api
 from snapstore.serving.host import bind, keeps_holes, unmount_under
@@ -23,6 +23,9 @@ Version = tuple[int, ...]
 
 _OLDEST: Version = (1, 8, 0)
 _MAX_STATE_BYTES = 10_000_000
+_API_TIMEOUT_S = 300
+_SLOWEST_DUMP_MIB_S = 20
+"""A Full answers only once all memory is written, and untouched pages first come from the store."""
 _BOOT_LINE = "console=ttyS0 quiet reboot=k panic=-1 tsc=reliable no_timer_check i8042.noaux i8042.nopnp"
 _RELEASES = "take firecracker and jailer from one of Firecracker's releases, and put both on PATH"
 
@@ -73,7 +76,8 @@ class FirecrackerVm(Vm):
         self.uid = self._user.id
         self.process = VmmProcess(folder, self._root)
         self.agent = AgentAddress(str(self._root / "agent.sock"), vsock=True)
-        self._api = api.Firecracker(self._root / "api.sock", timeout_s=TIMEOUT_S)
+        timeout_s = _API_TIMEOUT_S + shape.memory_mib / _SLOWEST_DUMP_MIB_S
+        self._api = api.Firecracker(self._root / "api.sock", timeout_s)
 
     @property
     def next_is_diff(self) -> bool:
