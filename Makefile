@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Three workers fill two cores, since many tests wait on a guest or a timer.
-TESTS := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+# A third worker starves Firecracker's emulated host, whose timer ticks cost the same however little it runs.
+TESTS := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 BENCHMARKS := engine bucket serving sandbox streams gateway
 export PYTHON
 

@@ -7,7 +7,7 @@ from tests.agent.vsock_story import BYTES_BETWEEN, SNAPSHOTS, echo_across_snapsh
 from tests.support import kvm
 from tests.support.guest import guest_parts
 
-pytestmark = [pytest.mark.firecracker, pytest.mark.slow]
+pytestmark = [pytest.mark.firecracker, pytest.mark.slow, pytest.mark.long]
 
 
 def test_streams_lose_and_repeat_no_byte_in_either_direction_across_snapshots(tmp_path):

@@ -64,7 +64,7 @@ def _scenario(vmm, kernel, initrd, disk):
     "vmm",
     [
         pytest.param("qemu", marks=pytest.mark.guest),
-        pytest.param("firecracker", marks=pytest.mark.firecracker),
+        pytest.param("firecracker", marks=[pytest.mark.firecracker, pytest.mark.long]),
     ],
 )
 def test_a_guest_has_a_policed_network_and_none_once_the_gateway_is_killed(vmm, tmp_path):

@@ -32,8 +32,8 @@ INSPECT = (
 
 
 class Story:
-    def __init__(self, parts, url, folder, commands):
-        self.parts, self.url, self.folder, self.commands = parts, url, folder, commands
+    def __init__(self, parts, url, folder, commands, server):
+        self.parts, self.url, self.folder, self.commands, self.server = parts, url, folder, commands, server
         self.store = Store(url, cache=folder / "cache")
         self.seen = {}
 
@@ -82,13 +82,25 @@ class Story:
             self.seen["Diff after a load"] = self.capture(guest)
         self.seen["unmount"] = mount.stop(), mount.errors
 
-    def resume_from_userfaultfd(self, server):
+    @contextlib.contextmanager
+    def _on_userfaultfd(self):
         path = self.folder / "memory.sock"
         handler = self.commands.start(self.url, "serve-memory", "vm", "--socket", path)
-        with server.attach("vm", writable=["disk"]) as view, Guest(self.parts, self.folder / "uffd") as guest:
+        with (
+            self.server.attach("vm", writable=["disk"]) as view,
+            Guest(self.parts, self.folder / "uffd") as guest,
+        ):
             (guest.folder / "disk").symlink_to(view.path("disk"))
             guest.start()
             guest.api.load_snapshot(view.path("state"), path, userfaultfd=True)
+            yield guest, handler, path
+
+    def resume_and_inspect(self):
+        with self._on_userfaultfd() as (guest, _, _):
+            self.seen["resumed"] = guest.run(INSPECT), guest.run("cat /note")
+
+    def resume_from_userfaultfd(self):
+        with self._on_userfaultfd() as (guest, handler, path):
             self.seen["by userfaultfd"] = guest.run(INSPECT), guest.run("cat /note /kept /dev/shm/kept /last")
             guest.run("echo fourth >/note")
             self.seen["capture to a new branch"] = self.capture(guest, "next")
@@ -108,14 +120,14 @@ class Story:
             expected = snapshot.image("mem").read(0, 4 * HUGE_PAGE)
             self.seen["huge pages"] = _sum(client.read()), _sum(bytes(expected))
 
-    def fork(self, server):
+    def fork(self):
         self.store.fork("next", "plain", "jailed")
         with contextlib.ExitStack() as stack:
             guests = {}
             for name in ("plain", "jailed"):
                 jailed = name == "jailed" and os.geteuid() == 0
                 view = stack.enter_context(
-                    server.attach(name, writable=["disk"], uid=JAILED_UID if jailed else None)
+                    self.server.attach(name, writable=["disk"], uid=JAILED_UID if jailed else None)
                 )
                 stack.callback(host.unmount_under, self.folder / name)
                 guests[name] = guest = stack.enter_context(Guest(self.parts, self.folder / name, jailed))
@@ -137,19 +149,19 @@ def _sum(data):
     return len(data), xxhash.xxh3_128_hexdigest(data)
 
 
-def tell(parts, url):
+SHORT = (Story.boot_and_capture, Story.resume_and_inspect)
+WHOLE = (Story.boot_and_capture, Story.resume_from_a_mount, Story.resume_from_userfaultfd, Story.fork)
+
+
+def tell(parts, url, steps):
     with tempfile.TemporaryDirectory() as name, Commands(Path(name)) as commands:
         folder = Path(name)
-        story = Story(parts, url, folder, commands)
-        with story.store, PageServer(url, folder / "server", cache=folder / "server-cache") as server:
-            for step, args in (
-                (story.boot_and_capture, ()),
-                (story.resume_from_a_mount, ()),
-                (story.resume_from_userfaultfd, (server,)),
-                (story.fork, (server,)),
-            ):
-                print(time.strftime("%T"), step.__name__, flush=True)
-                step(*args)
+        with PageServer(url, folder / "server", cache=folder / "server-cache") as server:
+            story = Story(parts, url, folder, commands, server)
+            with story.store:
+                for step in steps:
+                    print(time.strftime("%T"), step.__name__, flush=True)
+                    step(story)
         return story.seen
 
 
