@@ -10,7 +10,7 @@ from gateway.client_hello import MAX_BYTES, Malformed, parse_client_hello
 from gateway.names import parse_authority, parse_host
 
 _REQUEST_LINE = re.compile(rb"[A-Za-z_-]{1,32} \S+ HTTP/1\.[01]\r?\n")
-_UNFINISHED_LINE = re.compile(rb"[A-Z]{0,32}|[A-Za-z_-]{1,32} /[^\n]*")
+_UNFINISHED_LINE = re.compile(rb"[A-Z]{0,32}|(?:[A-Z]{1,32} |[A-Za-z_-]{1,32} /)[^\n]*")
 _HOST = re.compile(rb"\nhost:([^\n]*)\n", re.IGNORECASE)
 _HEAD_END = re.compile(rb"\n\r?\n")
 _MAX_LOOKS = 256

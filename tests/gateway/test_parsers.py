@@ -142,3 +142,10 @@ def test_websocket_frames_are_masked_wherever_they_are_cut():
         assert b"".join(data) == stars + b"!|" + bytes(70000) + stars + b"|"
     with pytest.raises(Unreachable):
         FrameScrubber(Scrubber(frozenset([SECRET]))).feed(Frame(Opcode.TEXT, raw).serialize(mask=True))
+
+
+@pytest.mark.parametrize("line", [b"GET /", b"OPTIONS *", b"GET http://a.test/b"])
+def test_a_request_is_http_wherever_it_is_cut(line):
+    head = line + b" HTTP/1.1\r\nHost: a.test\r\n"
+    assert [classify(head[:end]) for end in range(1, len(head))] == [None] * (len(head) - 1)
+    assert classify(head) == Opening(Protocol.HTTP, "a.test")
