@@ -9,7 +9,8 @@ from e2b_code_interpreter import AsyncSandbox, Sandbox
 
 from tests.support.service import Service, scratch_folder, seeded_store
 
-pytestmark = [pytest.mark.guest, pytest.mark.slow]
+# Building the template takes four minutes under emulation.
+pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.long]
 
 _DRAW = "import random, numpy; [random.random(), numpy.random.random()]"
 

@@ -34,7 +34,8 @@ def seen(life):
 
 class TestCaptureAndResume:
     @pytest.fixture(scope="class")
-    def life(self, s3_server, fuse, userfaultfd, tmp_path_factory):
+    @classmethod
+    def life(cls, s3_server, fuse, userfaultfd, tmp_path_factory):
         yield from live(story.SHORT, s3_server, tmp_path_factory.mktemp("firecracker"))
 
     def test_the_first_capture_is_a_full_and_the_second_a_diff(self, life, seen):
@@ -58,7 +59,8 @@ class TestCaptureAndResume:
 @pytest.mark.long
 class TestWholeLife:
     @pytest.fixture(scope="class")
-    def life(self, s3_server, fuse, userfaultfd, tmp_path_factory):
+    @classmethod
+    def life(cls, s3_server, fuse, userfaultfd, tmp_path_factory):
         yield from live(story.WHOLE, s3_server, tmp_path_factory.mktemp("firecracker"))
 
     def test_process_and_files_are_intact_after_a_cold_resume_from_a_mount(self, seen):
