@@ -11,8 +11,9 @@ from typing import NamedTuple
 from snapstore.serving.firecracker import Firecracker
 from tests.serving.commands import PATIENCE_S
 
+# Commands answer on the console, where a kernel that was paused for long would report a stall.
 BOOT_ARGS = (
-    "console=ttyS0 quiet reboot=k panic=1 tsc=reliable no_timer_check mitigations=off cryptomgr.notests"
+    "console=ttyS0 loglevel=0 reboot=k panic=1 tsc=reliable no_timer_check mitigations=off cryptomgr.notests"
 )
 JAILED_UID = 61001
 _SHELL = """
