@@ -13,6 +13,7 @@ import uvicorn
 
 from lifecycle.api.app import make_app
 from lifecycle.api.peers import MAX_WEBSOCKET_BYTES, Peers
+from lifecycle.api.shutdown import CutShort
 from lifecycle.control.node import Node
 from lifecycle.control.origins import Origins
 from lifecycle.control.settings import Settings
@@ -61,7 +62,7 @@ async def serve(
     origins, peers, supervisor = Origins(node), Peers(settings.key, node.leases), Supervisor(node)
     server = _Server(
         uvicorn.Config(
-            make_app(node, origins, peers),
+            CutShort(make_app(node, origins, peers)),
             http="h11",
             lifespan="off",
             log_config=None,

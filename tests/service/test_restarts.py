@@ -1,8 +1,12 @@
 """A node that is killed, drained or left to tidy up."""
 
+import http.client
+import json
 import os
 import stat
+from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -120,3 +124,17 @@ def test_a_built_in_template_that_no_longer_loads_is_rebuilt(folder):
         (after,) = node.client.request("GET", "/templates")
         assert after["snapshot"] != before["snapshot"]
         assert len(node.client.sandboxes()) == 1
+
+
+def test_a_request_that_outlasts_a_drain_is_told_so(folder):
+    with (
+        Service(seeded_store(folder / "store", templates=()), folder / "node") as node,
+        closing(http.client.HTTPConnection(urlsplit(node.url).netloc, timeout=60)) as slow,
+    ):
+        slow.request("POST", "/sandboxes", b"{", {"X-API-Key": node.key, "Content-Length": "2"})
+        assert node.client.sandboxes() == []
+        assert node.stop() == 0
+        answer = slow.getresponse()
+        assert answer.status == 500
+        assert json.load(answer)["message"] == "the node stopped before it could answer"
+        assert not [event for event in node.events() if "traceback" in event]
