@@ -3,12 +3,11 @@
 import asyncio
 import hmac
 import logging
-import re
 import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lifecycle.api.failures import Failure, failure_of
+from lifecycle.api.failures import Failure, failure_of, may_repeat
 from lifecycle.api.peers import HELLO_PATH, Interrupted, Peers, Unreachable, header
 from lifecycle.control import meters
 from lifecycle.control.node import Elsewhere, Raced
@@ -23,7 +22,6 @@ RETRY_PAUSE_S = 0.2
 
 OPEN_PATHS = frozenset({"/health", "/metrics", "/docs", "/openapi.json", HELLO_PATH})
 STREAMED_PATHS = frozenset({"/uploads"})
-_UNREPEATABLE = re.compile(r"/sandboxes/[^/]+/(fork|snapshots|checkpoints|rollback)")
 
 
 class Dispatch:
@@ -48,7 +46,7 @@ class Dispatch:
         except Exception as error:
             failure = Failure(500, str(error)) if isinstance(error, Interrupted) else failure_of(error)
             if not status:
-                await failure.response(_repeatable(scope))(scope, receive, noting)
+                await failure.response(may_repeat(scope))(scope, receive, noting)
         if scope["path"] in OPEN_PATHS:
             return
         seconds = time.monotonic() - began
@@ -82,15 +80,11 @@ class Dispatch:
                     await self._peers.forward(elsewhere.peer, scope, _replay(body, receive), send, hops)
                 return
             except (Raced, Unreachable, Interrupted) as error:
-                if isinstance(error, Interrupted) and not _repeatable(scope):
+                if isinstance(error, Interrupted) and not may_repeat(scope):
                     raise
                 if time.monotonic() > deadline:
                     raise Busy(str(error) or "other nodes keep changing this sandbox") from None
                 await asyncio.sleep(RETRY_PAUSE_S)
-
-
-def _repeatable(scope: Scope) -> bool:
-    return not (scope["method"] == "POST" and _UNREPEATABLE.fullmatch(scope["path"]))
 
 
 async def _read_body(receive: Receive) -> bytes:

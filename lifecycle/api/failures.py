@@ -2,9 +2,11 @@
 
 import errno
 import logging
+import re
 from typing import Any, NamedTuple
 
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from lifecycle import errors
 from lifecycle.channel import ChannelError
@@ -31,6 +33,7 @@ _STATUSES: tuple[tuple[type[BaseException], int], ...] = (
     (ChannelError, 500),
     (OSError, 500),
 )
+_UNREPEATABLE = re.compile(r"/sandboxes/[^/]+/(fork|snapshots|checkpoints|rollback)")
 
 
 class Failure(NamedTuple):
@@ -52,6 +55,10 @@ class Failure(NamedTuple):
         elif self.retry_after_s is not None:
             headers["Retry-After"] = str(self.retry_after_s)
         return JSONResponse(self.body(), self.status, headers)
+
+
+def may_repeat(scope: Scope) -> bool:
+    return not (scope["method"] == "POST" and _UNREPEATABLE.fullmatch(scope["path"]))
 
 
 def failure_of(error: BaseException) -> Failure:

@@ -5,7 +5,7 @@ import logging
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lifecycle import envd
+from lifecycle.api.failures import Failure, may_repeat
 
 log = logging.getLogger(__name__)
 
@@ -31,4 +31,5 @@ class CutShort:
             log.warning("stopping with %s still open", scope["path"][:200])
             if scope["type"] == "http" and not begun:
                 # Not 503, which would say that nothing was done.
-                await envd.refuse(scope, receive, send, 500, "the node stopped before it could answer")
+                failure = Failure(500, "the node stopped before it could answer")
+                await failure.response(may_repeat(scope))(scope, receive, send)

@@ -131,10 +131,10 @@ def test_a_request_that_outlasts_a_drain_is_told_so(folder):
         Service(seeded_store(folder / "store", templates=()), folder / "node") as node,
         closing(http.client.HTTPConnection(urlsplit(node.url).netloc, timeout=60)) as slow,
     ):
-        slow.request("POST", "/sandboxes", b"{", {"X-API-Key": node.key, "Content-Length": "2"})
+        slow.request("POST", "/sandboxes/any/fork", b"{", {"X-API-Key": node.key, "Content-Length": "2"})
         assert node.client.sandboxes() == []
         assert node.stop() == 0
         answer = slow.getresponse()
-        assert answer.status == 500
+        assert (answer.status, answer.getheader("Should-Retry")) == (500, "false")
         assert json.load(answer)["message"] == "the node stopped before it could answer"
         assert not [event for event in node.events() if "traceback" in event]
