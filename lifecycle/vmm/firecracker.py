@@ -23,7 +23,6 @@ Version = tuple[int, ...]
 
 _OLDEST: Version = (1, 8, 0)
 _MAX_STATE_BYTES = 10_000_000
-_API_TIMEOUT_S = 300
 _SLOWEST_DUMP_MIB_S = 20
 """A Full answers only once all memory is written, and untouched pages first come from the store."""
 _BOOT_LINE = "console=ttyS0 quiet reboot=k panic=-1 tsc=reliable no_timer_check i8042.noaux i8042.nopnp"
@@ -76,7 +75,7 @@ class FirecrackerVm(Vm):
         self.uid = self._user.id
         self.process = VmmProcess(folder, self._root)
         self.agent = AgentAddress(str(self._root / "agent.sock"), vsock=True)
-        timeout_s = _API_TIMEOUT_S + shape.memory_mib / _SLOWEST_DUMP_MIB_S
+        timeout_s = api.TIMEOUT_S + shape.memory_mib / _SLOWEST_DUMP_MIB_S
         self._api = api.Firecracker(self._root / "api.sock", timeout_s)
 
     @property

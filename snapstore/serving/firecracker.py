@@ -12,6 +12,7 @@ from snapstore.errors import SnapstoreError
 from snapstore.results import StrPath
 from snapstore.serving import sockets
 
+TIMEOUT_S = 300
 _MAX_REPLY_BYTES = 1 << 20
 
 
@@ -31,7 +32,7 @@ def sound_diffs(version: tuple[int, ...], memory_mib: int) -> bool:
 class Firecracker:
     """One VMM. Each request has a connection of its own, so threads may share an instance."""
 
-    def __init__(self, socket_path: StrPath, timeout_s: float = 300) -> None:
+    def __init__(self, socket_path: StrPath, timeout_s: float = TIMEOUT_S) -> None:
         self.socket_path = socket_path
         self._timeout_s = timeout_s
 
