@@ -183,7 +183,9 @@ def run(args: argparse.Namespace) -> int:
     from lifecycle.api.server import serve
     from lifecycle.machine import Host
     from lifecycle.vmm import VmmError, choose_driver
+    from snapstore.serving import heap
 
+    heap.use_one_arena()
     logs.configure(args.log_level)
     if not args.store:
         raise ServiceError("--store cannot be empty")

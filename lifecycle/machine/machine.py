@@ -19,6 +19,7 @@ from lifecycle.machine.unsaved import Unsaved
 from lifecycle.vmm import AgentAddress, Driver, Shape, VmmError
 from snapstore.errors import NoSpace, NotFound, SnapstoreError
 from snapstore.results import SnapshotInfo
+from snapstore.serving import heap
 
 if TYPE_CHECKING:
     from snapstore.serving import Frozen, PageServer, View
@@ -196,6 +197,7 @@ class Machine:
                     if self._view is not None:
                         self._view.close()
                 shutil.rmtree(self._folder, ignore_errors=True)
+                heap.trim_soon()
 
     async def ended(self) -> str:
         """Waits until the VMM has exited, and says why it has."""

@@ -20,7 +20,7 @@ from urllib.parse import quote
 import pyfuse3
 
 from snapstore.errors import SnapstoreError, Unsupported
-from snapstore.serving import control, sockets
+from snapstore.serving import control, heap, sockets
 from snapstore.serving.filesystem import FileSystem
 from snapstore.serving.fuse_loop import FuseLoop
 from snapstore.serving.tree import Tree
@@ -69,6 +69,7 @@ class Daemon:
 
     def detach(self, view: str) -> None:
         self._tree.detach(view)
+        heap.trim_soon()
         with self._session, contextlib.suppress(FileNotFoundError):
             if not self._unmounted.is_set() and not self._flat:
                 # Frees the view's page cache now, and not when memory runs short.
@@ -119,6 +120,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # A fault waits out this interval whenever a prefetch is busy in Python.
     sys.setswitchinterval(0.0005)
+    heap.use_one_arena()
     status = 0
     try:
         Daemon(json.loads(sys.stdin.buffer.readline())).run()

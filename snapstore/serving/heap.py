@@ -1,0 +1,34 @@
+"""Gives freed memory back to the kernel, in processes that outlive many VMs.
+
+Left alone, glibc keeps the peak of each of up to eight arenas a core, and such a process grows for
+hours with nothing leaked. Other C libraries lack these calls, and do not need them.
+"""
+
+import ctypes
+import threading
+
+_M_ARENA_MAX = -8
+_DELAY_S = 1
+
+_libc = ctypes.CDLL(None)
+_GLIBC = hasattr(_libc, "malloc_trim")
+_pending = threading.Lock()
+
+
+def use_one_arena() -> None:
+    """Call before threads start. They mostly allocate under the GIL, so sharing costs them little."""
+    if _GLIBC:
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def trim_soon() -> None:
+    """Later and in the background, so that no request waits for it and a burst of calls trims once."""
+    if _GLIBC and _pending.acquire(blocking=False):
+        timer = threading.Timer(_DELAY_S, _trim)
+        timer.daemon = True
+        timer.start()
+
+
+def _trim() -> None:
+    _pending.release()
+    _libc.malloc_trim(ctypes.c_size_t(0))
