@@ -1,7 +1,7 @@
 """Gives freed memory back to the kernel, in processes that outlive many VMs.
 
-Left alone, glibc keeps the peak of each of up to eight arenas a core, and such a process grows for
-hours with nothing leaked. Other C libraries lack these calls, and do not need them.
+Left alone, glibc keeps the peak of each of up to eight arenas a core, so a process with many
+threads grows with nothing leaked. On other C libraries these functions do nothing.
 """
 
 import ctypes
