@@ -1,11 +1,10 @@
 """Writing images out as sparse files that appear whole or not at all."""
 
 import os
-import stat
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
-from snapstore.backends.directory import describe, sync_folder
+from snapstore.backends.directory import describe
 from snapstore.errors import Damaged, InvalidInput, NoSpace
 from snapstore.kernel.buffers import Bytes, Words
 from snapstore.kernel.files import FILE_SHIFT, start_writeback, write_pages
@@ -14,56 +13,11 @@ from snapstore.limits import MIB, PAGE
 from snapstore.read.image import planned
 from snapstore.read.maps import Map
 from snapstore.read.snapshot import View
+from snapstore.read.targets import Output
 from snapstore.results import Progress
 
 _WRITEBACK_BYTES = 32 * MIB
 """Handing dirty pages to the disk this often lets it work while we decode."""
-
-
-class _Output:
-    """A file with no name until it is complete, so that not even a kill leaves a part of it."""
-
-    def __init__(self, path: str, size: int) -> None:
-        self.path = os.path.realpath(path)
-        self._folder = os.path.dirname(self.path)
-        self._aside = f"{self._folder}/.snapstore-{os.urandom(8).hex()}"
-        self._named = False
-        mode = None
-        with suppress(FileNotFoundError):
-            if not stat.S_ISREG(mode := os.stat(self.path).st_mode):
-                raise InvalidInput(f"cannot restore to {path}: it exists and is not a regular file")
-        try:
-            if not os.path.isdir("/proc/self/fd"):
-                raise OSError("a nameless file is named through /proc")
-            self.fd = os.open(self._folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
-        except OSError:
-            self.fd = os.open(self._aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            self._named = True
-        try:
-            if mode is not None:
-                os.fchmod(self.fd, stat.S_IMODE(mode))
-            os.ftruncate(self.fd, size)
-        except OSError:
-            self.close()
-            raise
-
-    def prepare(self) -> None:
-        os.fsync(self.fd)
-        if not self._named:
-            # Only with a folder descriptor does Python call linkat, which can follow the link.
-            os.link(f"/proc/self/fd/{self.fd}", self._aside, src_dir_fd=self.fd, follow_symlinks=True)
-            self._named = True
-
-    def publish(self) -> None:
-        os.rename(self._aside, self.path)
-        self._named = False
-        sync_folder(self._folder)
-
-    def close(self) -> None:
-        os.close(self.fd)
-        if self._named:
-            with suppress(OSError):
-                os.unlink(self._aside)
 
 
 def restore(view: View, files: Mapping[str, str], progress: Progress | None) -> int:
@@ -76,7 +30,7 @@ def restore(view: View, files: Mapping[str, str], progress: Progress | None) -> 
         with ExitStack() as stack:
             outputs = []
             for place, page_map in zip(files.values(), maps, strict=True):
-                outputs.append(stack.enter_context(closing(_Output(place, page_map.size))))
+                outputs.append(stack.enter_context(closing(Output(place, page_map.size))))
             place = ", ".join(files.values())
             written = _write(view, maps, [output.fd for output in outputs], progress)
             for output in outputs:
