@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import xxhash
+
 from snapstore.errors import InvalidInput
 from snapstore.kernel.buffers import Bytes, Words
 from snapstore.kernel.files import read_pages
@@ -16,6 +18,7 @@ from snapstore.kernel.recycling import page_buffer
 from snapstore.limits import MAX_IMAGE_BYTES, PAGE, SEGMENT_SHIFT, page_count
 from snapstore.read.maps import Map
 from snapstore.results import Delta, StrPath
+from snapstore.save.changes import Stamp
 from snapstore.settings import expand
 from snapstore.sparse import data_ranges
 
@@ -43,26 +46,29 @@ class Source(Protocol):
 
 
 class _File:
-    def __init__(self, path: StrPath, stack: ExitStack) -> None:
+    def __init__(self, path: StrPath, stack: ExitStack, *, is_layer: bool = False) -> None:
+        """A layer's maker holds it open and never maps it, so its times are trusted."""
         self.path = os.fspath(path)
         try:
             # Without O_NONBLOCK, opening a pipe would wait for a writer before it could be refused.
             self.fd = os.open(expand(path), os.O_RDONLY | os.O_NONBLOCK)
             stack.callback(os.close, self.fd)
+            self.stamp = Stamp(expand(path), self.fd)
             mode = os.fstat(self.fd).st_mode
             self.is_device = stat.S_ISBLK(mode)
             if not (self.is_device or stat.S_ISREG(mode)):
                 kind = "a folder" if stat.S_ISDIR(mode) else "neither a regular file nor a block device"
                 raise InvalidInput(f"cannot save {self.path}: it is {kind}")
             self.size = os.lseek(self.fd, 0, os.SEEK_END)
+            self.needs_second_read = not (is_layer or self.stamp.shows_every_write())
         except OSError as error:
             raise self.unreadable(error) from None
 
     def unreadable(self, error: OSError) -> InvalidInput:
         return InvalidInput(f"cannot read {self.path}: {error.strerror}")
 
-    def resized(self) -> InvalidInput:
-        return InvalidInput(f"{self.path} changed size while it was being saved; stop whatever writes to it")
+    def changed(self, how: str) -> InvalidInput:
+        return InvalidInput(f"{self.path} {how} while it was being saved; stop whatever writes to it")
 
     def data_ranges(self) -> list[tuple[int, int]]:
         try:
@@ -87,8 +93,14 @@ class FileSource:
         self.pages = sum(extent.stop - extent.first for extent in extents)
         self._extents = extents
         self._files = files
+        self._reads_twice = any(file.needs_second_read for file in files)
+        self._digests: dict[int, int] = {}
+        """Of each batch as it was first read, by its first page."""
 
     def batches(self) -> Iterator[Callable[[], Batch]]:
+        return (partial(self._read_first, parts) for parts in self._parts())
+
+    def _parts(self) -> Iterator[list[tuple[_File, Words]]]:
         parts: list[tuple[_File, Words]] = []
         room = BATCH_PAGES
         for first, stop, file in self._extents:
@@ -99,10 +111,16 @@ class FileSource:
                 parts[-1][1].extend(count_up(first, count))
                 first, room = first + count, room - count
                 if not room:
-                    yield partial(self._read, parts)
+                    yield parts
                     parts, room = [], BATCH_PAGES
         if parts:
-            yield partial(self._read, parts)
+            yield parts
+
+    def _read_first(self, parts: list[tuple[_File, Words]]) -> Batch:
+        numbers, pages = self._read(parts)
+        if self._reads_twice:
+            self._digests[numbers[0]] = xxhash.xxh3_64_intdigest(pages)
+        return numbers, pages
 
     def _read(self, parts: list[tuple[_File, Words]]) -> Batch:
         numbers, pages = words(), page_buffer(sum(len(some) for _, some in parts))
@@ -110,7 +128,7 @@ class FileSource:
             try:
                 read_pages(file.fd, self.size, some, pages[len(numbers) * PAGE :])
             except EOFError:
-                raise file.resized() from None
+                raise file.changed("changed size") from None
             except OSError as error:
                 raise file.unreadable(error) from None
             numbers += some
@@ -122,8 +140,13 @@ class FileSource:
 
     def check(self) -> None:
         for file in self._files:
-            if os.lseek(file.fd, 0, os.SEEK_END) < file.size:
-                raise file.resized()
+            if how := file.stamp.change():
+                raise file.changed(how)
+        for parts in self._parts() if self._reads_twice else ():
+            numbers, pages = self._read(parts)
+            if xxhash.xxh3_64_intdigest(pages) != self._digests[numbers[0]]:
+                suspects = [file for file, _ in parts if file.needs_second_read]
+                raise (suspects or [parts[0][0]])[0].changed("changed")
 
 
 def _check_size(size: int, what: str) -> None:
@@ -184,7 +207,7 @@ def _laid_over(under: list[_Extent], over: list[_Extent]) -> list[_Extent]:
 def open_source(image: StrPath | Delta, *, is_diff: bool, stack: ExitStack) -> FileSource:
     if isinstance(image, Delta):
         _check_size(image.size, "a delta")
-        files = [_File(patch.path, stack) for patch in image.patches]
+        files = [_File(patch.path, stack, is_layer=patch.ranges is not None) for patch in image.patches]
         extents: list[_Extent] = []
         for file, patch in zip(files, image.patches, strict=True):
             extents = _laid_over(extents, _changed(file, patch.ranges, image.size))
