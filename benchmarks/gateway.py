@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from benchmarks.gateway_load import CREDENTIAL, HOST
 from benchmarks.report import Table
-from gateway.addresses import placeholder
-from gateway.authority import Authority
+from gateway.policy.addresses import placeholder
+from gateway.tls.authority import Authority
 from tests.gateway.netns import Netns, plug_in
 from tests.gateway.process import GatewayProcess
 from tests.gateway.rig import eventually, injecting

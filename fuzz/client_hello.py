@@ -19,9 +19,9 @@ def real_hello(name: str | None, version: ssl.TLSVersion = ssl.TLSVersion.TLSv1_
 
 def check(data: bytes) -> None:
     """Nothing but Malformed escapes, and a verdict does not depend on how many bytes had arrived."""
-    from gateway.client_hello import ClientHello, Malformed, parse_client_hello
-    from gateway.names import parse_host
     from gateway.opening import classify
+    from gateway.policy.names import parse_host
+    from gateway.tls.client_hello import ClientHello, Malformed, parse_client_hello
 
     def verdict(seen: bytes) -> ClientHello | str | None:
         try:

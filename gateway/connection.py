@@ -7,16 +7,16 @@ from contextlib import asynccontextmanager
 from ipaddress import IPv4Address
 from ssl import SSLContext, SSLError
 
-from gateway.addresses import PLACEHOLDERS
 from gateway.errors import Refused, Unreachable
 from gateway.gate import Gate
+from gateway.http.proxy import Conversation
 from gateway.nameserver import serve_stream
-from gateway.namespace import DNS_PORT, original_destination
+from gateway.net.namespace import DNS_PORT, original_destination
+from gateway.net.stream import Stream, relay
 from gateway.opening import Opening, Protocol, read_opening
-from gateway.policy import Request
-from gateway.proxy import Conversation
-from gateway.rules import Action
-from gateway.stream import Stream, relay
+from gateway.policy.addresses import PLACEHOLDERS
+from gateway.policy.decisions import Request
+from gateway.policy.rules import Action
 
 _PATIENT_S = 120
 _BRIEF_S = 0.25
@@ -43,7 +43,7 @@ async def serve(gate: Gate, connection: socket.socket) -> None:
     if _passes_through(gate, aimed, opening):
         await _tunnel(gate, connection, aimed, claimed)
         return
-    context = gate.around.authority.context(claimed or address) if opening.protocol is Protocol.TLS else None
+    context = gate.shared.authority.context(claimed or address) if opening.protocol is Protocol.TLS else None
     try:
         async with _accepted(connection, context) as guest:
             await Conversation(gate, guest, aimed, opening).run()

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
-from gateway.addresses import placeholder
+from gateway.dependencies import Dependencies, Question
 from gateway.errors import Refused, Unreachable
-from gateway.names import Address
-from gateway.options import Options
-from gateway.policy import ALL_PUBLIC, Decision, Request, all_rules, decide, named
-from gateway.rules import Action
-from gateway.socks import Socks
-from gateway.stream import Stream
-from gateway.surroundings import Question, Surroundings
+from gateway.net.stream import Stream
+from gateway.policy.addresses import placeholder
+from gateway.policy.decisions import ALL_PUBLIC, Decision, Request, all_rules, decide, named
+from gateway.policy.egress_proxy import Socks
+from gateway.policy.names import Address
+from gateway.policy.options import Options
+from gateway.policy.rules import Action
 
 MAX_LOOKUPS = 8
 _REMEMBERED_NAMES = 1024
@@ -29,10 +29,10 @@ class Admission(NamedTuple):
 
 
 class Gate:
-    def __init__(self, sandbox: str, options: Options, around: Surroundings) -> None:
+    def __init__(self, sandbox: str, options: Options, shared: Dependencies) -> None:
         self.sandbox = sandbox
         self.options = options
-        self.around = around
+        self.shared = shared
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self.connections: dict[asyncio.Task[None], Admission | None] = {}
         self._held = 0
@@ -41,10 +41,10 @@ class Gate:
         self.review()
 
     def decide(self, request: Request) -> Decision:
-        return decide(self.around.policy, self.options.rules, request, self.around.own_addresses)
+        return decide(self.shared.policy, self.options.rules, request, self.shared.own_addresses)
 
     def goes_by_name(self, host: str) -> bool:
-        return bool(self.options.headers_for(host)) or named(self.around.policy, self.options.rules, host)
+        return bool(self.options.headers_for(host)) or named(self.shared.policy, self.options.rules, host)
 
     def change(self, options: Options) -> None:
         rerouted = options.proxy != self.options.proxy
@@ -56,7 +56,7 @@ class Gate:
 
     def review(self) -> None:
         """After a change of policy: ends the connections that it no longer allows."""
-        hosts = {host for rule in all_rules(self.around.policy, self.options.rules) for host in rule.hosts}
+        hosts = {host for rule in all_rules(self.shared.policy, self.options.rules) for host in rule.hosts}
         self._exact = {
             placeholder(host): host for host in sorted(hosts.union(self.options.headers)) if "*" not in host
         }
@@ -94,10 +94,10 @@ class Gate:
         """Raises Refused, or waits for a person. Looks a name up only once the name itself is allowed."""
         approved: set[Decision] = set()
         while True:
-            options, policy = self.options, self.around.policy
+            options, policy = self.options, self.shared.policy
             admission = await self._admit(request, query, connected, approved)
             # The policy may have changed while a person or a resolver was awaited.
-            if options is self.options and policy is self.around.policy:
+            if options is self.options and policy is self.shared.policy:
                 break
         self.carry(admission)
         return admission
@@ -117,7 +117,7 @@ class Gate:
         if connected and self.decide(kept := request._replace(address=connected)) == decision:
             return Admission(kept, decision)
         async with self.lookups:
-            addresses = await self.around.upstream.resolve(request.host)
+            addresses = await self.shared.upstream.resolve(request.host)
         decisions = {address: self.decide(request._replace(address=address)) for address in addresses}
         decision = min(decisions.values(), key=lambda one: list(Action).index(one.action))
         first, *others = [address for address in addresses if decisions[address] == decision]
@@ -131,7 +131,7 @@ class Gate:
             raise Refused(403, decision.rule, decision.reason)
         if decision.action is Action.ALLOW or decision in approved:
             return
-        limits = self.around.policy.limits
+        limits = self.shared.policy.limits
         if self._held >= limits.held_requests:
             raise Refused(429, "limits.held_requests", f"{self._held} requests already wait for approval")
         self.record(request, Action.ASK, decision.rule, decision.reason)
@@ -146,7 +146,7 @@ class Gate:
         )
         self._held += 1
         try:
-            allowed = await self.around.approver.ask(question, limits.approval_timeout_s)
+            allowed = await self.shared.approver.ask(question, limits.approval_timeout_s)
         except TimeoutError:
             raise Refused(
                 403, decision.rule, f"nobody approved it in {limits.approval_timeout_s} s"
@@ -160,7 +160,7 @@ class Gate:
     async def dial(self, admission: Admission, verify_as: str | None = None) -> tuple[Address, Stream]:
         first, port = admission.request.address, admission.request.port
         assert first is not None and port is not None
-        upstream, proxy = self.around.upstream, self.options.proxy
+        upstream, proxy = self.shared.upstream, self.options.proxy
         if proxy:
             return first, await upstream.dial_through(
                 proxy, await self._locate(proxy), first, port, verify_as
@@ -176,7 +176,7 @@ class Gate:
         """The sandbox's own rules do not bind its proxy, but the operator's do."""
 
         def check(request: Request) -> None:
-            decision = decide(self.around.policy, ALL_PUBLIC, request, self.around.own_addresses)
+            decision = decide(self.shared.policy, ALL_PUBLIC, request, self.shared.own_addresses)
             if decision.action is not Action.ALLOW:
                 raise Refused(403, decision.rule, f"the egress proxy may not be used: {decision.reason}")
 
@@ -185,7 +185,7 @@ class Gate:
             return proxy.host
         check(Request(proxy.host, port=proxy.port))
         async with self.lookups:
-            address = (await self.around.upstream.resolve(proxy.host))[0]
+            address = (await self.shared.upstream.resolve(proxy.host))[0]
         check(Request(proxy.host, address, proxy.port))
         return address
 
@@ -208,4 +208,4 @@ class Gate:
             "path": request.method and request.path[:1000],
             **more,
         }
-        return self.around.audit(self.sandbox, {key: value for key, value in line.items() if value})
+        return self.shared.audit(self.sandbox, {key: value for key, value in line.items() if value})

@@ -9,9 +9,9 @@ from contextlib import suppress
 from gateway import connection, nameserver
 from gateway.errors import GatewayError
 from gateway.gate import Gate
-from gateway.namespace import Namespace, original_destination
-from gateway.policy import Request
-from gateway.rules import Action
+from gateway.net.namespace import Namespace, original_destination
+from gateway.policy.decisions import Request
+from gateway.policy.rules import Action
 
 MAX_OPEN_QUERIES = 128
 
@@ -47,7 +47,7 @@ class Link:
             self._loop.remove_reader(self._sockets.listener.fileno())
             self._loop.call_later(1, self._listen)
             return
-        limit = self.gate.around.policy.limits.connections
+        limit = self.gate.shared.policy.limits.connections
         if len(self.gate.connections) >= limit:
             with accepted, suppress(OSError):
                 address, port = original_destination(accepted)

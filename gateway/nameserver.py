@@ -13,13 +13,13 @@ import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
 
-from gateway.addresses import why_closed
 from gateway.errors import NoSuchHost, Refused, Unreachable
 from gateway.gate import Gate
-from gateway.names import parse_host
-from gateway.policy import Request
-from gateway.rules import Action
-from gateway.stream import Stream
+from gateway.net.stream import Stream
+from gateway.policy.addresses import why_closed
+from gateway.policy.decisions import Request
+from gateway.policy.names import parse_host
+from gateway.policy.rules import Action
 
 MAX_QUERY_BYTES = 1232
 _TTL_S = 30
@@ -84,7 +84,7 @@ async def _fill(gate: Gate, question: dns.rrset.RRset, response: dns.message.Mes
         async with gate.lookups:
             if kind == _A:
                 addresses = await _open_addresses(gate, host)
-            elif records := await gate.around.upstream.records(host, kind):
+            elif records := await gate.shared.upstream.records(host, kind):
                 response.answer.append(dns.rrset.from_rdata_list(question.name, _TTL_S, list(records)))
     if kind == _A:
         # A denied name gets a placeholder too: its request can then be told which rule refused it.
@@ -93,12 +93,12 @@ async def _fill(gate: Gate, question: dns.rrset.RRset, response: dns.message.Mes
 
 
 async def _open_addresses(gate: Gate, host: str) -> list[IPv4Address]:
-    around = gate.around
+    shared = gate.shared
     return [
         address
-        for address in await around.upstream.resolve(host)
+        for address in await shared.upstream.resolve(host)
         if isinstance(address, IPv4Address)
-        and not why_closed(address, around.policy.allow_private, around.own_addresses)
+        and not why_closed(address, shared.policy.allow_private, shared.own_addresses)
     ]
 
 

@@ -6,8 +6,8 @@ import socket
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gateway.client_hello import MAX_BYTES, Malformed, parse_client_hello
-from gateway.names import parse_authority, parse_host
+from gateway.policy.names import parse_authority, parse_host
+from gateway.tls.client_hello import MAX_BYTES, Malformed, parse_client_hello
 
 _REQUEST_LINE = re.compile(rb"[A-Za-z_-]{1,32} \S+ HTTP/1\.[01]\r?\n")
 _UNFINISHED_LINE = re.compile(rb"[A-Z]{0,32}|(?:[A-Z]{1,32} |[A-Za-z_-]{1,32} /)[^\n]*")

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from gateway.errors import InvalidPolicy
-from gateway.names import parse_authority
-from gateway.policy import ALL_PUBLIC, Limits, Policy
-from gateway.rules import Rule, known_fields, parse_cidr, parse_entries, parse_rule, parse_rules
+from gateway.policy.decisions import ALL_PUBLIC, Limits, Policy
+from gateway.policy.names import parse_authority
+from gateway.policy.rules import Rule, known_fields, parse_cidr, parse_entries, parse_rule, parse_rules
 
 MAX_FILE_BYTES = 1 << 20
 _KEYS = ("version", "allow_private", "default", "bounds", "secrets", "limits", "upstream")

@@ -6,17 +6,17 @@ import logging
 from contextlib import suppress
 from ipaddress import ip_address
 
-from gateway.authority import Authority
-from gateway.credentials import CredentialStore
+from gateway.dependencies import Approver, Audit, Dependencies
 from gateway.errors import NoNetwork
 from gateway.gate import Gate
 from gateway.link import Link
-from gateway.names import Address
-from gateway.namespace import Namespace, run_tool
-from gateway.options import Options
-from gateway.policy import Policy
-from gateway.surroundings import Approver, Audit, Surroundings
-from gateway.upstream import Upstream
+from gateway.net.namespace import Namespace, run_tool
+from gateway.net.upstream import Upstream
+from gateway.policy.decisions import Policy
+from gateway.policy.names import Address
+from gateway.policy.options import Options
+from gateway.secrets.injection import CredentialStore
+from gateway.tls.authority import Authority
 
 _ADDRESS_CHECK_S = 15
 _SPARE_DELAY_S = 1
@@ -33,7 +33,7 @@ class Gateway:
         approver: Approver,
         audit: Audit,
     ) -> None:
-        self._around = Surroundings(policy, Upstream(policy), authority, credentials, approver, audit)
+        self._shared = Dependencies(policy, Upstream(policy), authority, credentials, approver, audit)
         self._links: set[Link] = set()
         self._spare: Namespace | None = None
         self._spare_taken = asyncio.Event()
@@ -42,7 +42,7 @@ class Gateway:
     async def start(self) -> None:
         """Raises NoNetwork if this host cannot give guests a namespace."""
         self._spare = await asyncio.to_thread(Namespace)
-        self._around.own_addresses = await asyncio.to_thread(_own_addresses)
+        self._shared.own_addresses = await asyncio.to_thread(_own_addresses)
         self._upkeep = asyncio.create_task(self._keep_up())
 
     async def attach(self, sandbox: str, options: Options) -> Link:
@@ -50,7 +50,7 @@ class Gateway:
         namespace, self._spare = self._spare, None
         self._spare_taken.set()
         namespace = namespace or await asyncio.to_thread(Namespace)
-        link = Link(Gate(sandbox, options, self._around), namespace, self._links.discard)
+        link = Link(Gate(sandbox, options, self._shared), namespace, self._links.discard)
         self._links.add(link)
         return link
 
@@ -60,7 +60,7 @@ class Gateway:
                 link.gate.change(options)
 
     def set_policy(self, policy: Policy) -> None:
-        self._around.upstream, self._around.policy = Upstream(policy), policy
+        self._shared.upstream, self._shared.policy = Upstream(policy), policy
         for link in self._links:
             link.gate.review()
 
@@ -83,7 +83,7 @@ class Gateway:
             await asyncio.sleep(_SPARE_DELAY_S)
             self._spare_taken.clear()
             try:
-                self._around.own_addresses = await asyncio.to_thread(_own_addresses)
+                self._shared.own_addresses = await asyncio.to_thread(_own_addresses)
                 self._spare = self._spare or await asyncio.to_thread(Namespace)
             except (NoNetwork, OSError) as error:
                 _log.warning("cannot prepare a network namespace: %s", error)

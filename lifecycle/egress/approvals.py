@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
+from gateway.dependencies import Question
 from gateway.errors import Unreachable
-from gateway.surroundings import Question
 from lifecycle.control.records import Versioned
 from lifecycle.egress.threads import in_thread
 from lifecycle.errors import BadRequest, Missing, WrongState

@@ -13,7 +13,7 @@ import dns.message
 import dns.rdatatype
 import dns.rrset
 
-from gateway.authority import Authority
+from gateway.tls.authority import Authority
 from lifecycle.client import Client
 from lifecycle.egress.doctor import network_check
 from lifecycle.errors import ServiceError

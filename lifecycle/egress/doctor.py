@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from gateway.errors import InvalidPolicy, NoNetwork
-from gateway.namespace import Namespace
+from gateway.net.namespace import Namespace
 from gateway.policy_file import read_policy
 from lifecycle.egress.sealing import KEY_VARIABLE, configured_key
 from lifecycle.egress.vaults import STORE_VARIABLE, configured_vault

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from gateway.errors import InvalidPolicy, UnsupportedOption
-from gateway.options import KEYS, Options, parse_options
-from gateway.rules import known_fields
+from gateway.policy.options import KEYS, Options, parse_options
+from gateway.policy.rules import known_fields
 from lifecycle.control.records import Versioned
 from lifecycle.egress.sealing import Sealer
 from lifecycle.errors import BadRequest, NotSupported, TooLarge

@@ -10,11 +10,11 @@ from typing import Any
 from fastapi import APIRouter
 
 import gateway.link
-from gateway.authority import Authority
 from gateway.errors import InvalidPolicy, NoNetwork
-from gateway.policy import Policy
+from gateway.policy.decisions import Policy
 from gateway.policy_file import read_policy
 from gateway.server import Gateway
+from gateway.tls.authority import Authority
 from lifecycle.control.records import Versioned
 from lifecycle.egress import network
 from lifecycle.egress.approvals import Approvals

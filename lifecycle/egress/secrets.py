@@ -10,8 +10,9 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from gateway.credentials import RANDOMIZED, Secret, check_value
 from gateway.errors import Unreachable
+from gateway.policy.transforms import RANDOMIZED, check_value
+from gateway.secrets.injection import Secret
 from lifecycle.control.records import Versioned
 from lifecycle.egress.threads import in_thread
 from lifecycle.egress.vaults import Vault

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from gateway.errors import NoNetwork
-from gateway.namespace import Namespace
+from gateway.net.namespace import Namespace
 
 
 @pytest.fixture(scope="session")

@@ -37,10 +37,10 @@ class GatewayProcess:
 
 async def _serve(folder):
     """With no store and no API, whose imports take minutes on an emulated machine."""
-    from gateway.authority import Authority
-    from gateway.options import parse_options
+    from gateway.policy.options import parse_options
     from gateway.policy_file import read_policy
     from gateway.server import Gateway
+    from gateway.tls.authority import Authority
 
     authority = Authority.generate()
     gateway = Gateway(read_policy(folder / "policy.toml"), authority, None, None, lambda *_: True)

@@ -10,11 +10,11 @@ from websockets.protocol import Protocol as WebSocket
 from websockets.protocol import Side
 
 from fuzz.client_hello import check, real_hello
-from gateway.client_hello import ClientHello, Malformed, parse_client_hello
 from gateway.errors import Unreachable
+from gateway.http.websocket import FrameScrubber
 from gateway.opening import Opening, Protocol, classify
-from gateway.scrub import Inflater, Scrubber
-from gateway.websocket import FrameScrubber
+from gateway.secrets.scrub import Inflater, Scrubber
+from gateway.tls.client_hello import ClientHello, Malformed, parse_client_hello
 
 SECRET = "s3cr3t value-ü"
 

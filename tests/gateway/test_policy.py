@@ -5,9 +5,9 @@ from ipaddress import ip_address
 import pytest
 
 from gateway.errors import InvalidPolicy, UnsupportedOption
-from gateway.names import parse_authority, parse_host
-from gateway.options import parse_options
 from gateway.policy import Policy, Request, decide
+from gateway.policy.names import parse_authority, parse_host
+from gateway.policy.options import parse_options
 from gateway.policy_file import parse_policy
 
 PUBLIC = ip_address("11.22.33.44")

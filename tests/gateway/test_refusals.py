@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from gateway.addresses import placeholder
+from gateway.policy.addresses import placeholder
 from tests.gateway.rig import ask, eventually, is_closed, read_reply, send
 from tests.gateway.world import BANNER_PORT, FORBIDDEN, INTERNAL, NODE, RESOLVER, SHARED
 

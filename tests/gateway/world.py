@@ -14,7 +14,7 @@ import dns.rcode
 import dns.rrset
 from websockets.sync.server import serve as serve_websocket
 
-from gateway.authority import Authority
+from gateway.tls.authority import Authority
 from tests.gateway.netns import Netns
 from tests.gateway.site import Site
 

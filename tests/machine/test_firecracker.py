@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.namespace import Namespace
+from gateway.net.namespace import Namespace
 from gateway.wiring import GATEWAY_MAC
 from lifecycle.machine import Host
 from lifecycle.machine.description import LABEL, describe

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from gateway.errors import NoNetwork
-from gateway.namespace import Namespace
+from gateway.net.namespace import Namespace
 from gateway.wiring import GATEWAY_MAC
 from lifecycle.images.programs import find_program
 from lifecycle.machine import Host, Incompatible, refusal

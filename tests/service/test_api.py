@@ -7,7 +7,7 @@ import e2b
 import httpx
 import pytest
 
-from gateway.authority import Authority
+from gateway.tls.authority import Authority
 from snapstore.store import Store
 from tests.service.guests import routed, run
 from tests.support.service import Service, eventually, scratch_folder, seeded_store

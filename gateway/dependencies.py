@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from gateway.authority import Authority
-from gateway.credentials import CredentialStore
-from gateway.names import Address
-from gateway.policy import Policy
-from gateway.upstream import Upstream
+from gateway.net.upstream import Upstream
+from gateway.policy.decisions import Policy
+from gateway.policy.names import Address
+from gateway.secrets.injection import CredentialStore
+from gateway.tls.authority import Authority
 
 Audit = Callable[[str, dict[str, object]], bool]
 """Takes a sandbox's id and one decision. False means that it cannot be kept, so nothing may be allowed."""
@@ -30,7 +30,7 @@ class Approver(Protocol):
 
 
 @dataclass
-class Surroundings:
+class Dependencies:
     policy: Policy
     upstream: Upstream
     authority: Authority

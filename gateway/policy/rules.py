@@ -9,10 +9,10 @@ from functools import cached_property
 from ipaddress import ip_interface, ip_network
 from typing import Any, TypeVar
 
-from gateway.addresses import Network
 from gateway.errors import InvalidPolicy
-from gateway.names import parse_pattern
-from gateway.paths import parse_path_pattern
+from gateway.policy.addresses import Network
+from gateway.policy.names import parse_pattern
+from gateway.policy.paths import parse_path_pattern
 
 MAX_ENTRIES = 1000
 EVERYWHERE = ip_network("0.0.0.0/0")

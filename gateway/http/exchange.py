@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import h11
 
-from gateway import messages
 from gateway.errors import Refused, Unreachable
-from gateway.messages import Fields
-from gateway.scrub import Inflater, Scrubber
-from gateway.stream import Stream, relay
-from gateway.websocket import FrameScrubber
+from gateway.http import messages
+from gateway.http.messages import Fields
+from gateway.http.websocket import FrameScrubber
+from gateway.net.stream import Stream, relay
+from gateway.secrets.scrub import Inflater, Scrubber
 
 _EVENTS_A_TURN = 64
 _END = h11.EndOfMessage()

@@ -5,18 +5,18 @@ from contextlib import suppress
 
 import h11
 
-from gateway import messages
-from gateway.credentials import inject, reveal_all
 from gateway.errors import Refused, Unreachable
-from gateway.exchange import Exchange, Peer
 from gateway.gate import Admission, Gate
-from gateway.messages import Fields
-from gateway.names import Address
+from gateway.http import messages
+from gateway.http.exchange import Exchange, Peer
+from gateway.http.messages import Fields
+from gateway.net.stream import Stream
 from gateway.opening import Opening, Protocol
-from gateway.policy import Request
-from gateway.rules import Action
-from gateway.scrub import Scrubber
-from gateway.stream import Stream
+from gateway.policy.decisions import Request
+from gateway.policy.names import Address
+from gateway.policy.rules import Action
+from gateway.secrets.injection import inject, reveal_all
+from gateway.secrets.scrub import Scrubber
 
 IDLE_S = 120
 _LINGER_S = 5
@@ -32,7 +32,7 @@ class Conversation:
         self._asked = aimed
         self._claimed = opening.host
         self._tls = opening.protocol is Protocol.TLS
-        self._head_bytes = gate.around.policy.limits.header_bytes
+        self._head_bytes = gate.shared.policy.limits.header_bytes
         self._guest = Peer(guest, h11.Connection(h11.SERVER, self._head_bytes))
         self._server: Peer | None = None
         self._address: Address | None = None
@@ -129,7 +129,7 @@ class Conversation:
         if host is None:
             return messages.request_fields(head, scrubbed=False), None, []
         headers = gate.options.headers_for(host)
-        secrets = await reveal_all(headers, gate.around.credentials)
+        secrets = await reveal_all(headers, gate.shared.credentials)
         # A host can repeat a credential later, so even requests that carry none are scrubbed.
         literals = [literal for header in headers for literal in header.sensitive]
         values = gate.values_sent_to(
@@ -142,7 +142,7 @@ class Conversation:
         if self._tls and headers:
             plain = fields
             for request in requests:
-                fields, used = inject(plain, headers, secrets, gate.around.policy, request)
+                fields, used = inject(plain, headers, secrets, gate.shared.policy, request)
         return fields, Scrubber(values) if values else None, used
 
     async def _dial(self, admission: Admission) -> Peer:

@@ -17,11 +17,12 @@ import dns.rdatatype
 import dns.resolver
 import dns.rrset
 
-from gateway import socks
 from gateway.errors import NoSuchHost, Unreachable
-from gateway.names import Address
-from gateway.policy import Policy
-from gateway.stream import Stream
+from gateway.net import socks
+from gateway.net.stream import Stream
+from gateway.policy.decisions import Policy
+from gateway.policy.egress_proxy import Socks
+from gateway.policy.names import Address
 
 _CONNECT_TIMEOUT_S = 15
 _LOOKUP_TIMEOUT_S = 10
@@ -94,7 +95,7 @@ class Upstream:
         return await self._open(address, port, verify_as, self._context)
 
     async def dial_through(
-        self, proxy: socks.Socks, proxy_address: Address, address: Address, port: int, verify_as: str | None
+        self, proxy: Socks, proxy_address: Address, address: Address, port: int, verify_as: str | None
     ) -> Stream:
         stream = await self._open(proxy_address, proxy.port, proxy.verify_as, proxy.context or self._context)
         try:

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from gateway.names import Address
+from gateway.policy.names import Address
 
 _PEM = serialization.Encoding.PEM
 _SIGNS_CERTIFICATES = x509.KeyUsage(

@@ -1,7 +1,7 @@
 """Scrubs the frames that a WebSocket server sends. No I/O."""
 
 from gateway.errors import Unreachable
-from gateway.scrub import Scrubber
+from gateway.secrets.scrub import Scrubber
 
 _FINAL = 0x80
 _CONTROL = 0x08

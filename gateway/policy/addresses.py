@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
-from gateway.names import Address
+from gateway.policy.names import Address
 
 Network = IPv4Network | IPv6Network
 

@@ -6,10 +6,10 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from gateway.addresses import Network, unwrapped, why_closed
-from gateway.names import Address, patterns_of
-from gateway.paths import path_matches, plain_path
-from gateway.rules import EVERYWHERE, Action, Rule
+from gateway.policy.addresses import Network, unwrapped, why_closed
+from gateway.policy.names import Address, patterns_of
+from gateway.policy.paths import path_matches, plain_path
+from gateway.policy.rules import EVERYWHERE, Action, Rule
 
 ALL_PUBLIC = (Rule("public addresses", Action.ALLOW, cidrs=(EVERYWHERE,)),)
 

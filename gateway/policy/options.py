@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gateway.addresses import Network
-from gateway.credentials import Header, parse_header
 from gateway.errors import InvalidPolicy, UnsupportedOption
-from gateway.names import parse_pattern, patterns_of
-from gateway.rules import (
+from gateway.policy.addresses import Network
+from gateway.policy.egress_proxy import Socks, parse_socks
+from gateway.policy.names import parse_pattern, patterns_of
+from gateway.policy.rules import (
     EVERYWHERE,
     MAX_ENTRIES,
     Action,
@@ -19,7 +19,7 @@ from gateway.rules import (
     parse_entries,
     parse_rules,
 )
-from gateway.socks import Socks, parse_socks
+from gateway.policy.transforms import Header, parse_header
 
 MAX_HEADERS = 32
 KEYS = ("allowOut", "denyOut", "rules", "egressRules", "allow_internet_access", "dnsServers", "egressProxy")

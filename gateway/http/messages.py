@@ -5,15 +5,12 @@ import re
 import h11
 
 from gateway.errors import Refused
-from gateway.names import Address, parse_authority
+from gateway.headers import HOP_BY_HOP
+from gateway.policy.names import Address, parse_authority
 
 Fields = list[tuple[bytes, bytes]]
 
 MAX_FIELDS = 256
-HOP_BY_HOP = frozenset(
-    b"connection keep-alive proxy-connection proxy-authorization te trailer transfer-encoding upgrade "
-    b"expect http2-settings".split()
-)
 # Some servers route by these in place of the host or path that was checked.
 _REROUTING = frozenset(
     b"forwarded x-forwarded-host x-forwarded-server x-host x-http-host-override x-original-host "

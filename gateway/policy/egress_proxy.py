@@ -1,18 +1,15 @@
-"""E2B's `egressProxy`: a SOCKS5 server through which a sandbox's allowed connections leave."""
+"""E2B's `egressProxy` option: a SOCKS5 server through which a sandbox's allowed connections leave."""
 
 import ssl
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gateway.errors import InvalidPolicy, Unreachable
-from gateway.names import Address, parse_authority, parse_host
-from gateway.rules import known_fields
-from gateway.stream import Stream
+from gateway.errors import InvalidPolicy
+from gateway.policy.names import Address, parse_authority, parse_host
+from gateway.policy.rules import known_fields
 
 _PLACE = "network.egressProxy"
-_NO_LOGIN = 0
-_PASSWORD = 2
 
 
 @dataclass(frozen=True)
@@ -58,23 +55,3 @@ def _text(fields: dict[str, Any], key: str, limit_bytes: int) -> str:
     if not isinstance(text, str) or len(text.encode()) > limit_bytes:
         raise ValueError(f"{key} must be text of at most {limit_bytes} bytes")
     return text
-
-
-async def connect(stream: Stream, socks: Socks, address: Address, port: int) -> None:
-    """Asks for the address that was checked, never for a name that the proxy could resolve otherwise."""
-    method = _PASSWORD if socks.username else _NO_LOGIN
-    await stream.write(bytes([5, 1, method]))
-    if await stream.read_exactly(2) != bytes([5, method]):
-        raise Unreachable("the egress proxy does not speak SOCKS5, or wants another kind of login")
-    if method == _PASSWORD:
-        await stream.write(
-            b"\1" + b"".join(bytes([len(part)]) + part for part in (socks.username, socks.password))
-        )
-        if (await stream.read_exactly(2))[1]:
-            raise Unreachable("the egress proxy refused the username or password")
-    await stream.write(bytes([5, 1, 0, 1 if address.version == 4 else 4]) + address.packed + port.to_bytes(2))
-    _, status, _, kind, first = await stream.read_exactly(5)
-    if status:
-        raise Unreachable(f"the egress proxy could not connect to {address}:{port} (SOCKS5 reply {status})")
-    # The rest of the address that it bound, and the port.
-    await stream.read_exactly({1: 3, 4: 15}.get(kind, first) + 2)

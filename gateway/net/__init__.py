@@ -1,0 +1,1 @@
+"""Namespaces, sockets, look-ups and dialling."""

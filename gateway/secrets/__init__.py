@@ -1,0 +1,1 @@
+"""Puts credentials into requests, and masks them in responses."""

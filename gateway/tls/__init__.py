@@ -1,0 +1,1 @@
+"""Interception: the server name that a guest asks for, and the certificate that it is shown."""
