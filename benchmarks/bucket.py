@@ -4,7 +4,9 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -13,7 +15,7 @@ from pathlib import Path
 
 from benchmarks import corpus
 from benchmarks.limit import engine_times
-from benchmarks.report import Table, chosen_rows, seconds, size
+from benchmarks.report import Table, chosen_rows, elapsed, seconds, size
 from benchmarks.synthetic import PAGE, Pages
 from benchmarks.tools import Restic, Snapstore, program, warm
 from snapstore.backends.directory import DirectoryBackend
@@ -255,7 +257,76 @@ def encryption(table: Table, folder: Path) -> None:
             table.add(*texts, ours / plain, "at most 1.15", ours <= 1.15 * plain)
 
 
+def clients(table: Table, folder: Path) -> None:
+    """CRT_PYTHON may name the interpreter of an environment that has `boto3[crt]`."""
+    peers = {"boto3": (sys.executable, "boto3_client")}
+    if crt := os.environ.get("CRT_PYTHON"):
+        peers["boto3[crt]"] = (crt, "boto3_client")
+    peers["botocore's signer over urllib3"] = (sys.executable, "botocore_signer")
+
+    def least(python: str, kind: str) -> list[float]:
+        command = [python, "-m", "benchmarks.s3_clients", kind, server().bucket, "object"]
+        runs = [map(float, subprocess.check_output(command).split()) for _ in range(5)]
+        return [min(column) for column in zip(*runs, strict=True)]
+
+    with proxied():
+        server().client().put_object(Bucket=server().bucket, Key="object", Body=os.urandom(2 << 20))
+        ours = least(sys.executable, "ours")
+        theirs = {name: least(*peer) for name, peer in peers.items()}
+    for place, measure in enumerate(("to start and read once", "for a read of 4 KiB", "for a read of 2 MiB")):
+        for name, times in theirs.items():
+            texts = f"Processor time {measure}", seconds(ours[place]), f"{seconds(times[place])} ({name})"
+            table.add(*texts, ours[place] / times[place])
+
+
+def stalls(table: Table, folder: Path) -> None:
+    """The requests of a cold resume, each time from a new client that has no history to hedge by."""
+    url, megabyte = server().fresh_url(), 10**6
+
+    def resume() -> None:
+        with closing(S3Backend(url)) as backend, ThreadPoolExecutor(10) as pool:
+            for step in range(4):
+                if step == 2:
+                    backend.put(f"pins/{'0' * 32}.lease-{os.urandom(8).hex()}", [bytes(32)])
+                else:
+                    backend.get_versioned("small", 4096)
+            list(pool.map(lambda n: backend.get(f"large{n}", 0, megabyte + n * megabyte // 9), range(10)))
+            sent.append(backend.requests)
+
+    cases = {"calm": (False, "1"), "hedged": (True, "1"), "not hedged": (True, "0")}
+    times: dict[str, list[float]] = {case: [] for case in cases}
+    sent: list[int] = []
+    with proxied() as proxy:
+        with closing(S3Backend(url)) as backend:
+            backend.put("small", [os.urandom(300)])
+            for number in range(10):
+                backend.put(f"large{number}", [os.urandom(2 * megabyte)])
+        proxy.shape(**FAR)
+        for seed in range(40):
+            for case, (stalling, os.environ["SNAPSTORE_S3_HEDGE"]) in cases.items():
+                if stalling:
+                    proxy.stall(20, seed=seed)
+                times[case].append(elapsed(resume))
+                proxy.heal()
+                time.sleep(0.1)  # Let the requests that were held back pass.
+        del os.environ["SNAPSTORE_S3_HEDGE"]
+    calm = statistics.mean(times["calm"])
+    for place, case in enumerate(cases):
+        mean, is_target = statistics.mean(times[case]), case == "hedged"
+        table.add(
+            "A resume's 14 requests, "
+            + ("with no stalls" if case == "calm" else f"1 in 20 stalled 1 s, {case}"),
+            f"mean {seconds(mean)}, worst {seconds(max(times[case]))}, {statistics.mean(sent[place::3]):.1f} sent",
+            "",
+            mean / calm,
+            "at most 1.5" if is_target else "",
+            mean <= 1.5 * calm if is_target else None,
+        )
+
+
 ROWS = {
+    "clients": clients,
+    "stalls": stalls,
     "edit": edit,
     "restore": far_restore,
     "second-node": second_node,

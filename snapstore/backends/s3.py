@@ -1,20 +1,24 @@
 """A store under a prefix of an S3 bucket. Each server's quirk is handled here, beside its reason."""
 
-import base64
+import binascii
 import hashlib
 import itertools
 import math
 import os
-import random
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+from urllib.parse import unquote_plus
 
-from snapstore.backends import s3_client
+from snapstore.backends.connection import Broken, Reply, Unreached, Untrusted
 from snapstore.backends.protocol import Bytes, Listed
-from snapstore.errors import Conflict, InvalidInput, NotFound, Unavailable, Unsupported
+from snapstore.backends.s3_client import Client, Refused
+from snapstore.errors import Conflict, Denied, InvalidInput, NotFound, Unavailable, Unsupported
+from snapstore.formats import names
 
 T = TypeVar("T")
 
@@ -26,6 +30,8 @@ FIRST_BACKOFF_S = 0.05
 MAX_BACKOFF_S = 1.0
 LARGE_UPLOAD_BYTES = 1 << 20
 MAX_PREFIX_BYTES = 512
+MAX_LISTING_BYTES = 16 << 20
+_RANGE = re.compile(r"bytes (\d{1,18})-(\d{1,18})/(\d{1,18}|\*)")
 
 
 class S3Backend:
@@ -34,47 +40,53 @@ class S3Backend:
     def __init__(self, url: str, *, patience_s: float | None = None) -> None:
         self._bucket, self._prefix = parse_url(url)
         self.location = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
-        self.requests = 0
+        self._attempts = 0
         self._patience_s = _configured_patience() if patience_s is None else patience_s
         self._timeout_s = min(max(self._patience_s / MIN_ATTEMPTS, 3.0), 20.0)
+        self._hedges = _configured_hedging()
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._answered = False
-        self._session = s3_client.open_session()
-        self._client = s3_client.connect(self._session, self._timeout_s)
-        self._upload_client: Any = None
+        self._client = Client(self._bucket)
+
+    @property
+    def requests(self) -> int:
+        """How many were sent, with retries and hedges."""
+        return self._attempts + self._client.hedging.sent
 
     def get(self, name: str, offset: int, length: int) -> bytes:
+        wanted = max(length, 1)
+
         def request() -> bytes:
-            span = f"bytes={offset}-{offset + max(length, 1) - 1}"
             try:
-                reply = self._get_object(name, Range=span)
-            except s3_client.ClientError as error:
-                if s3_client.status_of(error) == 416:
+                reply = self._get_object(name, wanted, {"range": f"bytes={offset}-{offset + wanted - 1}"})
+            except Refused as error:
+                if error.status == 416:
                     return b""
                 raise
             # Servers may answer for the whole object where the range covers it, or it is empty.
-            whole = "ContentRange" not in reply and (offset == 0 or reply.get("ContentLength") == 0)
-            if not whole and not reply.get("ContentRange", "").startswith(f"bytes {offset}-"):
-                reply["Body"].close()
+            if "content-range" not in reply.headers and (offset == 0 or not reply.body):
+                return reply.body
+            span = _RANGE.fullmatch(reply.headers.get("content-range", ""))
+            if not span or int(span[1]) != offset:
                 raise Unsupported(f"the server of {self.location} does not honour ranged reads")
-            return _read_body(reply, max(length, 1))[:length]
+            size = int(span[2]) + 1 if span[3] == "*" else int(span[3])
+            if len(reply.body) != min(wanted, size - offset):
+                raise Broken(f"sent {len(reply.body)} bytes of a range of {wanted}")
+            return reply.body
 
-        return self._retry("read", name, request)
+        return self._retry("read", name, request)[:length]
 
     def get_versioned(self, name: str, limit: int) -> tuple[bytes, str]:
-        def request() -> tuple[bytes, str]:
-            reply = self._get_object(name)
-            return _read_body(reply, limit), self._version(reply)
-
-        return self._retry("read", name, request)
+        reply = self._retry("read", name, partial(self._get_object, name, max(limit, 1), {}))
+        return reply.body[:limit], self._version(reply)
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        self._retry("write", name, self._put_request(name, b"".join(parts)))
+        self._retry("write", name, self._put_request(name, b"".join(parts), {}))
 
     def swap(self, name: str, data: bytes, expected: str | None) -> str:
-        condition = {"IfNoneMatch": "*"} if expected is None else {"IfMatch": expected}
-        put = self._put_request(name, data, **condition)
+        condition = {"if-none-match": "*"} if expected is None else {"if-match": expected}
+        put = self._put_request(name, data, condition)
         attempts = 0
 
         def request() -> str | None:
@@ -82,9 +94,9 @@ class S3Backend:
             attempts += 1
             try:
                 return self._version(put())
-            except s3_client.ClientError as error:
+            except Refused as error:
                 # AWS answers If-Match on a missing key with 404, other servers with 412.
-                if s3_client.status_of(error) == 412 or s3_client.code_of(error) == "NoSuchKey":
+                if error.status == 412 or error.code == "NoSuchKey":
                     return None
                 raise
 
@@ -97,66 +109,96 @@ class S3Backend:
         return version
 
     def list(self, prefix: str) -> Iterator[Listed]:
-        query = {"Bucket": self._bucket, "Prefix": self._prefix + prefix}
+        query = {"list-type": "2", "encoding-type": "url", "prefix": self._prefix + prefix}
         while True:
-            page = self._retry("list", prefix, lambda: self._client.list_objects_v2(**query))
-            # Consoles make empty objects that end in a slash to stand for folders.
-            yield from sorted(
-                Listed(entry["Key"][len(self._prefix) :], entry["Size"])
-                for entry in page.get("Contents", ())
-                if not entry["Key"].endswith("/")
-            )
-            token = page.get("NextContinuationToken")
-            if page.get("IsTruncated") is False:
+            objects, is_last, token = self._retry("list", prefix, partial(self._list_page, query))
+            yield from objects
+            if is_last:
                 return
             # Taking a part of a listing for the whole would let gc delete what is alive.
-            if not token or token == query.get("ContinuationToken"):
+            if not token or token == query.get("continuation-token"):
                 raise Unsupported(f"the server of {self.location} does not answer ListObjectsV2 as S3 does")
-            query["ContinuationToken"] = token
+            query["continuation-token"] = token
 
     def delete(self, name: str) -> None:
         def request() -> None:
             try:
-                self._client.delete_object(Bucket=self._bucket, Key=self._prefix + name)
-            except s3_client.ClientError as error:
-                if s3_client.code_of(error) != "NoSuchKey":
+                self._client.request(
+                    "DELETE", self._prefix + name, timeout_s=self._timeout_s, hedge=self._hedges_write(name)
+                )
+            except Refused as error:
+                if error.code != "NoSuchKey":
                     raise
 
         self._retry("delete", name, request)
 
     def close(self) -> None:
         self._closed.set()
-        for client in (self._client, self._upload_client):
-            if client is not None:
-                client.close()
+        self._client.close()
 
-    def _get_object(self, name: str, **options: str) -> Any:
-        reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name, **options)
-        if reply.get("ETag") == '""' and reply.get("ContentLength") == 0:
+    def _get_object(self, name: str, limit: int, headers: dict[str, str]) -> Reply:
+        key = self._prefix + name
+        reply = self._client.request(
+            "GET", key, headers=headers, limit=limit, timeout_s=self._timeout_s, hedge=self._hedges
+        )
+        if reply.headers.get("etag") == '""' and not reply.body:
             # SeaweedFS answers so for a name that is only the folder of other objects.
-            reply["Body"].close()
             raise NotFound(f"{self.location}/{name} does not exist")
         return reply
 
-    def _put_request(self, name: str, body: bytes, **condition: str) -> Callable[[], Any]:
-        digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
-        client = self._client if len(body) < LARGE_UPLOAD_BYTES else self._uploader()
-        key = self._prefix + name
-        return lambda: client.put_object(
-            Bucket=self._bucket, Key=key, Body=body, ContentMD5=digest, **condition
+    def _put_request(self, name: str, body: bytes, condition: dict[str, str]) -> Callable[[], Reply]:
+        digest = binascii.b2a_base64(hashlib.md5(body, usedforsecurity=False).digest(), newline=False)
+        is_large = len(body) >= LARGE_UPLOAD_BYTES
+        if is_large and not self._answered:
+            # In the wrong region AWS closes the connection under a large body, and its redirect is lost.
+            with suppress(NotFound, Denied):
+                self.get(name, 0, 1)
+        return partial(
+            self._client.request,
+            "PUT",
+            self._prefix + name,
+            headers={"content-md5": digest.decode(), **condition},
+            body=body,
+            # On a slow uplink the answer comes long after the socket took the last byte.
+            timeout_s=self._timeout_s * (6 if is_large else 1),
+            hedge=not condition and self._hedges_write(name),
         )
 
-    def _uploader(self) -> Any:
-        """On a slow uplink the answer comes long after the socket took the last byte, so wait longer."""
-        with self._lock:
-            if self._upload_client is None:
-                self._upload_client = s3_client.connect(self._session, 6 * self._timeout_s)
-            return self._upload_client
+    def _hedges_write(self, name: str) -> bool:
+        """Only a lease, whose name is never used again and which holds the time at which it lapses.
 
-    def _version(self, reply: Any) -> str:
-        if not reply.get("ETag"):
+        A late copy of its PUT, even after its DELETE, only keeps the snapshot from gc until that time.
+        """
+        return self._hedges and names.is_lease(name)
+
+    def _list_page(self, query: dict[str, str]) -> tuple[Sequence[Listed], bool, str | None]:
+        """Return its objects, whether it is the last, and the token for the next."""
+        from xml.etree import ElementTree
+
+        reply = self._client.request(
+            "GET", "", query=query, limit=MAX_LISTING_BYTES, timeout_s=self._timeout_s
+        )
+        try:
+            page = ElementTree.fromstring(reply.body)
+            space = page.tag[: page.tag.find("}") + 1]
+            decode = unquote_plus if page.findtext(f"{space}EncodingType") == "url" else str
+            entries = [
+                (decode(entry.findtext(f"{space}Key", "")), int(entry.findtext(f"{space}Size", "")))
+                for entry in page.iterfind(f"{space}Contents")
+            ]
+        except (ElementTree.ParseError, ValueError, LookupError) as error:
+            raise Broken(f"sent a malformed listing ({error})") from error
+        if page.tag == f"{space}Error":
+            raise Refused(reply)
+        # Consoles make empty objects that end in a slash to stand for folders.
+        objects = sorted(Listed(key[len(self._prefix) :], size) for key, size in entries if key[-1:] != "/")
+        is_last = page.findtext(f"{space}IsTruncated") == "false"
+        return objects, is_last, page.findtext(f"{space}NextContinuationToken")
+
+    def _version(self, reply: Reply) -> str:
+        if not reply.headers.get("etag"):
             raise Unsupported(f"the server of {self.location} gives no ETag, which conditional writes need")
-        return str(reply["ETag"])
+        return reply.headers["etag"]
 
     def _version_holding(self, name: str, data: bytes) -> str | None:
         """A retry also fails its condition if our own earlier attempt landed and its reply was lost."""
@@ -167,27 +209,32 @@ class S3Backend:
         return version if found == data else None
 
     def _retry(self, verb: str, name: str, request: Callable[[], T]) -> T:
-        """Retry here and not in boto3, which cannot retry a body cut short and hides lost replies."""
         started = time.monotonic()
         backoff_s = FIRST_BACKOFF_S
+        action = f"{verb} {self.location}/{name}"
         for attempt in itertools.count(1):
             with self._lock:
-                self.requests += 1
+                self._attempts += 1
             try:
                 result = request()
-            except s3_client.FAILURES as error:
-                self._answered |= isinstance(error, s3_client.ClientError)
-                action = f"{verb} {self.location}/{name}"
-                endpoint = self._client.meta.endpoint_url
-                if final := s3_client.final_error(error, action, self._bucket, endpoint):
-                    raise final from error
+            except Untrusted as error:
+                raise Unavailable(
+                    f"cannot {action}: the certificate of {self._client.server} does not verify ({error}); "
+                    "AWS_CA_BUNDLE names the certificates to trust"
+                ) from error
+            except (Refused, Broken) as error:
+                server = self._client.server
+                if isinstance(error, Refused):
+                    self._answered = True
+                    if final := error.final_error(action, self._bucket, server):
+                        raise final from error
                 elapsed_s = time.monotonic() - started
-                if not self._answered and isinstance(error, s3_client.UNREACHED):
+                if not self._answered and isinstance(error, Unreached):
                     spent = elapsed_s >= min(FIRST_CONTACT_PATIENCE_S, self._patience_s)
                 else:
                     spent = elapsed_s >= self._patience_s and attempt >= MIN_ATTEMPTS
-                if spent or self._closed.wait(random.uniform(backoff_s / 2, backoff_s)):
-                    cause = s3_client.describe(error, endpoint)
+                if spent or self._closed.wait(backoff_s * (0.5 + os.urandom(1)[0] / 512)):
+                    cause = f"{server} {error}"
                     raise Unavailable(f"cannot {action}: {cause} (tried for {elapsed_s:.0f} s)") from error
                 backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
             else:
@@ -203,6 +250,11 @@ def parse_url(url: str) -> tuple[str, str]:
         raise InvalidInput(
             f"{url!r} names no bucket: write s3://BUCKET/PREFIX, and give the server in AWS_ENDPOINT_URL"
         )
+    if bucket.endswith(("--x-s3", "--xa-s3")):
+        raise Unsupported(
+            f"{bucket} is an S3 Express directory bucket, which lists in no order and only by folder; "
+            "a store needs a general purpose bucket"
+        )
     prefix = prefix.strip("/")
     if not prefix:
         return bucket, ""
@@ -215,17 +267,11 @@ def parse_url(url: str) -> tuple[str, str]:
     return bucket, prefix + "/"
 
 
-def _read_body(reply: Any, limit: int) -> bytes:
-    body, size = reply["Body"], reply.get("ContentLength")
-    if size is not None and size <= limit:
-        return bytes(body.read())  # Reading to the end checks the length and frees the connection.
-    try:
-        data = b""
-        while len(data) < limit and (block := body.read(limit - len(data))):
-            data += block
-        return data
-    finally:
-        body.close()
+def _configured_hedging() -> bool:
+    text = os.environ.get("SNAPSTORE_S3_HEDGE") or "1"
+    if text not in ("0", "1"):
+        raise InvalidInput(f"SNAPSTORE_S3_HEDGE must be 0 or 1, not {text!r}")
+    return text == "1"
 
 
 def _configured_patience() -> float:

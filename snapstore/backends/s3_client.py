@@ -1,12 +1,17 @@
-"""boto3, set up for many small requests to any S3 server, and the meaning of its errors."""
+"""Signed requests to one bucket, in whichever region it turns out to be, and the meaning of its errors."""
 
-import contextlib
-import functools
-import gc
-import http.client
-from collections.abc import Iterator
-from typing import Any
+import re
+import threading
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlsplit
 
+from snapstore.backends.aws_config import REGION, AwsConfig
+from snapstore.backends.connection import Reply
+from snapstore.backends.hedging import Hedging
+from snapstore.backends.pool import Pool, Request
+from snapstore.backends.signing import sign
 from snapstore.errors import (
     Denied,
     InvalidInput,
@@ -14,162 +19,161 @@ from snapstore.errors import (
     NoSuchBucket,
     NotFound,
     SnapstoreError,
-    Unavailable,
     Unsupported,
 )
 
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Loading boto3 makes many objects and no garbage; tracing them again and again slows every start."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-with _collector_paused():
-    import boto3
-    import botocore.session
-    import urllib3
-    from botocore import exceptions, handlers, loaders, parsers
-    from botocore.config import Config
-
-POOL_SIZE = 64
-CONNECT_TIMEOUT_S = 4
-
-ClientError = exceptions.ClientError
-UNREACHED = (
-    exceptions.EndpointConnectionError,
-    exceptions.ConnectTimeoutError,
-    exceptions.ProxyConnectionError,
-)
-_BROKEN_EXCHANGE = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    exceptions.IncompleteReadError,
-    parsers.ResponseParserError,
-    urllib3.exceptions.HTTPError,
-    http.client.HTTPException,
-    OSError,
-)
-FAILURES = (ClientError, exceptions.BotoCoreError, *_BROKEN_EXCHANGE)
+if TYPE_CHECKING:
+    pass
 
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "InternalError", "SlowDown"}
 _CREDENTIAL_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _FULL_CODES = {"QuotaExceeded", "XMinioStorageFull"}
+_REGION_CODES = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "PermanentRedirect"}
+
+_found_regions: dict[str, str] = {}
+"""By the URL that the configuration gives a bucket, so that a process is redirected only once."""
 
 
-def open_session() -> Any:
-    """Read the usual AWS configuration afresh: variables, profiles and roles."""
-    with _configuration_errors(), _collector_paused():
-        core = botocore.session.get_session()
-        loader = _shared_loader(core.get_config_variable("data_path"))
-        core.register_component("data_loader", loader)
-        # No time in any answer is used, and parsing them is most of the cost of a listing.
-        core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-        session = boto3.Session(botocore_session=core)
-        loader.search_paths[:] = dict.fromkeys(loader.search_paths)  # Each session appends the same folder.
-        return session
+class Refused(Exception):
+    """The server answered with an error."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.status = reply.status
+        self.code = _element(reply, "Code")
+        message = _element(reply, "Message")[:200] or "no reason given"
+        super().__init__(" ".join(f"answered {self.status} {self.code} ({message})".split()))
+
+    def final_error(self, action: str, bucket: str, server: str) -> SnapstoreError | None:
+        """The error to raise, or None if trying again may help."""
+        status, code, failed = self.status, self.code, f"cannot {action}: {server} {self}"
+        if code == "NoSuchKey":
+            return NotFound(f"cannot {action}: it does not exist")
+        if code == "NoSuchBucket":
+            return NoSuchBucket(f"the bucket {bucket} does not exist at {server}")
+        if code in _CREDENTIAL_CODES or status == 401:
+            return Denied(f"the AWS credentials are wrong or have expired: {server} {self}")
+        if code in _FULL_CODES or status == 507:
+            return NoSpace(failed)
+        if status == 403 or (code.startswith("KMS.") and "Throttling" not in code and status < 500):
+            return Denied(f"access denied: {failed}")
+        # AWS answers 409 while another conditional write to the same key is under way.
+        if status in _PASSING_STATUSES or status == 409 or code in _PASSING_CODES or "Throttling" in code:
+            return None
+        if code in ("InvalidBucketName", "KeyTooLongError"):
+            return InvalidInput(failed)
+        # That includes a bare 404, as from a web server in the wrong place: it says nothing of the object.
+        return Unsupported(failed)
 
 
-def connect(session: Any, timeout_s: float) -> Any:
-    config = Config(
-        max_pool_connections=POOL_SIZE,
-        connect_timeout=CONNECT_TIMEOUT_S,
-        read_timeout=timeout_s,
-        retries={"total_max_attempts": 1},
-        tcp_keepalive=True,
-        parameter_validation=False,
-        # By default bodies go as aws-chunked with a checksum trailer, which many servers reject.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-        # Every upload carries a signed Content-MD5, so a second digest of it buys nothing.
-        s3={"payload_signing_enabled": False},
-        user_agent_extra="snapstore",
-    )
-    with _configuration_errors(), _collector_paused():
-        client = session.client("s3", config=config)
-    # Waiting for "100 Continue" would add a round trip to every write.
-    client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
-    return client
+class _Route:
+    """Where the bucket is, and the connections to there."""
 
+    def __init__(self, config: AwsConfig, bucket: str, region: str) -> None:
+        self.url, self.region, self.service = config.endpoint(bucket, region)
+        parts = urlsplit(self.url)
+        try:
+            usual_port = {"http": 80, "https": 443}[parts.scheme]
+            name, port = parts.hostname or "", parts.port or usual_port
+        except (KeyError, ValueError):
+            raise InvalidInput(
+                f"the AWS configuration cannot be used: {self.url} is no HTTP address"
+            ) from None
+        self.host = (f"[{name}]" if ":" in name else name) + ("" if port == usual_port else f":{port}")
+        self.server = f"{parts.scheme}://{self.host}"
+        self.path = parts.path
+        proxied = None
+        if config.may_use_proxy(self.server):
+            from snapstore.backends.aws_sdk import ProxiedPool
 
-def status_of(error: Any) -> int:
-    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-
-
-def code_of(error: Any) -> str:
-    return str(error.response.get("Error", {}).get("Code", ""))
-
-
-def final_error(error: Exception, action: str, bucket: str, endpoint: str) -> SnapstoreError | None:
-    """The error to raise for a failed request, or None if trying again may help."""
-    failed = f"cannot {action}: {describe(error, endpoint)}"
-    if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return Unavailable(f"{failed}; AWS_CA_BUNDLE names the certificates to trust")
-    if isinstance(error, _BROKEN_EXCHANGE):
-        return None
-    if isinstance(error, exceptions.NoCredentialsError):
-        return Denied(
-            "no AWS credentials found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+            proxied = ProxiedPool.unless_exempt(self.server, config.ca_bundle)
+        self.pool: Pool | ProxiedPool = proxied or Pool(
+            name, port, secure=parts.scheme == "https", ca_bundle=config.ca_bundle
         )
-    if not isinstance(error, ClientError):
-        about_credentials = any(word in type(error).__name__ for word in ("Credential", "Token", "SSO"))
-        return Denied(failed) if about_credentials else InvalidInput(failed)
-
-    status, code = status_of(error), code_of(error)
-    if code == "NoSuchKey":
-        return NotFound(f"cannot {action}: it does not exist")
-    if code == "NoSuchBucket":
-        return NoSuchBucket(f"the bucket {bucket} does not exist at {endpoint}")
-    if code in _CREDENTIAL_CODES or status == 401:
-        return Denied(f"the AWS credentials are wrong or have expired: {describe(error, endpoint)}")
-    if code in _FULL_CODES or status == 507:
-        return NoSpace(failed)
-    if status == 403:
-        return Denied(f"access denied: {failed}")
-    # AWS answers 409 while another conditional write to the same key is under way.
-    if status in _PASSING_STATUSES or status == 409 or code in _PASSING_CODES:
-        return None
-    if code in ("InvalidBucketName", "KeyTooLongError"):
-        return InvalidInput(failed)
-    # That includes a bare 404, as from a web server in the wrong place: it says nothing of the object.
-    return Unsupported(failed)
 
 
-def describe(error: Any, endpoint: str) -> str:
-    if isinstance(error, ClientError):
-        message = str(error.response.get("Error", {}).get("Message") or "no reason given")
-        code = "" if code_of(error).isdigit() else code_of(error)
-        return " ".join(f"{endpoint} answered {status_of(error)} {code} ({message[:200]})".split())
-    if isinstance(error, UNREACHED):
-        cause = error.kwargs.get("error")
-        while getattr(cause, "__cause__", None):
-            cause = cause.__cause__
-        return f"{endpoint} is unreachable: {getattr(cause, 'strerror', None) or 'no connection was made'}"
-    if isinstance(error, exceptions.ReadTimeoutError):
-        return f"{endpoint} did not answer in time"
-    if isinstance(error, exceptions.ConnectionClosedError):
-        return f"{endpoint} closed the connection"
-    return " ".join(str(error).split())[:300]
+class Client:
+    def __init__(self, bucket: str) -> None:
+        self.hedging = Hedging()
+        self._bucket = bucket
+        self._config = AwsConfig()
+        self._lock = threading.Lock()
+        self._routes = [_Route(self._config, bucket, self._config.region)]
+        """The last one is in use. Requests may still be under way on the others."""
+        if region := _found_regions.get(self._routes[0].url):
+            self._move(region)
+
+    @property
+    def server(self) -> str:
+        return self._routes[-1].server
+
+    def request(
+        self,
+        method: str,
+        key: str,
+        *,
+        timeout_s: float,
+        query: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: bytes = b"",
+        limit: int = 1 << 16,
+        hedge: bool = False,
+    ) -> Reply:
+        """Make one attempt. Raise `Refused`, `Broken` or `Untrusted`, or a final error."""
+        target = f"/{quote(key)}" if key else ""
+        if query:
+            target += "?" + "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
+        request = Request(method, target, dict(headers or ()), body, limit, timeout_s)
+        route = self._routes[-1]
+        reply = self._send(route, request, hedge)
+        if reply.status >= 300 and (region := self._true_region(route, reply, timeout_s)):
+            reply = self._send(self._move(region), request, hedge)
+        if reply.status >= 300:
+            raise Refused(reply)
+        return reply
+
+    def close(self) -> None:
+        for route in self._routes:
+            route.pool.close()
+
+    def _send(self, route: _Route, request: Request, hedge: bool) -> Reply:
+        target = route.path + request.target
+        target = target if target.startswith("/") else f"/{target}"
+        keys = self._config.keys()
+        if not ((text := keys.access_key + (keys.token or "")).isascii() and text.isprintable()):
+            raise Denied(
+                "the AWS access key or session token holds a line end, or other text that no key has"
+            )
+        headers = {**request.headers, "host": route.host}
+        headers = sign(request.method, target, headers, keys, route.region, route.service, time.time())
+        headers["user-agent"] = "snapstore"
+        headers["accept-encoding"] = "identity"
+        if request.method == "PUT":
+            headers["content-length"] = str(len(request.body))
+        return route.pool.exchange(
+            request._replace(target=target, headers=headers), self.hedging if hedge else None
+        )
+
+    def _true_region(self, route: _Route, reply: Reply, timeout_s: float) -> str | None:
+        """The bucket's region, if the answer says that it is not the one that we asked."""
+        if reply.status not in (301, 302, 307) and _element(reply, "Code") not in _REGION_CODES:
+            return None
+        region = reply.headers.get("x-amz-bucket-region") or _element(reply, "Region")
+        if not region:
+            asked = self._send(route, Request("HEAD", "", {}, b"", 0, timeout_s), hedge=False)
+            region = asked.headers.get("x-amz-bucket-region", "")
+        return region if REGION.fullmatch(region) and region != route.region else None
+
+    def _move(self, region: str) -> _Route:
+        with self._lock:
+            route = next((known for known in self._routes[1:] if known.region == region), None)
+            route = route or _Route(self._config, self._bucket, region)
+            self._routes = [*(known for known in self._routes if known is not route), route]
+            _found_regions[self._routes[0].url] = region
+            return route
 
 
-@functools.cache
-def _shared_loader(data_path: str | None) -> Any:
-    """A loader keeps the service's description, whose parsing is most of the cost of a client."""
-    return loaders.create_loader(data_path)
-
-
-@contextlib.contextmanager
-def _configuration_errors() -> Iterator[None]:
-    try:
-        yield
-    except (exceptions.PartialCredentialsError, exceptions.CredentialRetrievalError) as error:
-        raise Denied(f"the AWS credentials cannot be used: {error}") from error
-    except (exceptions.BotoCoreError, ValueError, OSError) as error:
-        raise InvalidInput(f"the AWS configuration cannot be used: {error}") from error
+def _element(reply: Reply, name: str) -> str:
+    """An error may be cut short or not be XML, and a missing object must not cost a parser's import."""
+    found = re.search(f"<{name}>([^<]*)</{name}>", reply.body.decode(errors="replace"))
+    return found[1].strip() if found else ""

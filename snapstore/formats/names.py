@@ -111,3 +111,7 @@ def unquote(text: str) -> str | None:
     except ValueError:
         return None
     return name if quote(name) == text and not _fault(name) else None
+
+
+def is_lease(name: str) -> bool:
+    return name.startswith(PINS) and ".lease-" in name

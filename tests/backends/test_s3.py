@@ -180,7 +180,7 @@ def test_a_profile_gives_credentials_and_endpoint(backend, s3_server, s3_proxy, 
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
         monkeypatch.delenv(name)
     by_profile = S3Backend(backend.location)
-    assert by_profile._client.meta.endpoint_url == s3_server.endpoint
+    assert by_profile._client.server == s3_server.endpoint
     assert by_profile.get("x", 0, 10) == DATA[:10]
 
 

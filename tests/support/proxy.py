@@ -114,6 +114,10 @@ class Proxy:
             raise ValueError(f"unknown fault {kind!r}")
         self._call("inject", kind, method, path, skip, times, seconds)
 
+    def stall(self, one_in, *, seconds=1.0, seed=0):
+        """Hold back each request, with a chance of one in `one_in`, until `heal`. Hedges stall too."""
+        self._call("stall", one_in, seconds, seed)
+
     def refuse(self):
         """Close the port and every connection."""
         self._call("refuse")

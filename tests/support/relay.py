@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import random
 import re
 import socket
 import sys
@@ -28,6 +29,7 @@ class Fault:
     skip: int
     times: int | None
     seconds: float
+    one_in: int = 1
 
 
 @dataclass
@@ -102,6 +104,7 @@ class Relay:
         self._acceptor = None
         self._clients = set()
         self._faults = []
+        self._chance = random.Random(0)
         self._healed = threading.Event()
         self._exchanges = []
         self._delay_s, self._bytes_per_s, self._link_free_at = 0.0, None, 0.0
@@ -119,6 +122,10 @@ class Relay:
     def inject(self, *fields):
         with self._lock:
             self._faults.append(Fault(*fields))
+
+    def stall(self, one_in, seconds, seed):
+        self._chance.seed(seed)
+        self.inject("stall", None, "", 0, None, seconds, one_in)
 
     def refuse(self):
         if self._acceptor:
@@ -224,6 +231,8 @@ class Relay:
     def _choose_fault(self, method, path):
         for fault in self._faults:
             if fault.times == 0 or fault.method not in (None, method) or not re.search(fault.path, path):
+                continue
+            if self._chance.randrange(fault.one_in):
                 continue
             if fault.skip:
                 fault.skip -= 1

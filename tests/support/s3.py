@@ -209,6 +209,8 @@ def s3_server(pytestconfig):
 def _s3_endpoint(s3_server, monkeypatch):
     for name, value in s3_server.environment().items():
         monkeypatch.setenv(name, value)
+    # On a busy machine a hedge would upset the count of requests, or slip past an injected stall.
+    monkeypatch.setenv("SNAPSTORE_S3_HEDGE", "0")
 
 
 @pytest.fixture
