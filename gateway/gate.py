@@ -37,7 +37,7 @@ class Gate:
         self.connections: dict[asyncio.Task[None], Admission | None] = {}
         self._held = 0
         self._answered: dict[IPv4Address, str] = {}
-        self._sent: dict[str, dict[str, None]] = {}
+        self.sent: dict[str, dict[str, None]] = {}
         self.review()
 
     def decide(self, request: Request) -> Decision:
@@ -83,12 +83,12 @@ class Gate:
         """Adds to the credentials that a host has seen: it can still repeat one that was since replaced."""
         current = dict.fromkeys(value for value in values if value)
         if not current:
-            return frozenset(self._sent.get(host, ()))
-        earlier = [value for value in self._sent.pop(host, ()) if value not in current]
-        if len(self._sent) >= _REMEMBERED_NAMES:
-            del self._sent[next(iter(self._sent))]
-        self._sent[host] = dict.fromkeys(earlier[-_REMEMBERED_VALUES:]) | current
-        return frozenset(self._sent[host])
+            return frozenset(self.sent.get(host, ()))
+        earlier = [value for value in self.sent.pop(host, ()) if value not in current]
+        if len(self.sent) >= _REMEMBERED_NAMES:
+            del self.sent[next(iter(self.sent))]
+        self.sent[host] = dict.fromkeys(earlier[-_REMEMBERED_VALUES:]) | current
+        return frozenset(self.sent[host])
 
     async def admit(self, request: Request, query: str = "", connected: Address | None = None) -> Admission:
         """Raises Refused, or waits for a person. Looks a name up only once the name itself is allowed."""
@@ -193,7 +193,11 @@ class Gate:
         """Call it before anything leaves: what cannot be logged is refused."""
         reason = "a person approved it" if decision.action is Action.ASK else decision.reason
         if not self.record(request, Action.ALLOW, decision.rule, reason, **more):
-            raise Refused(503, "audit", "the audit log cannot keep up, or its store does not answer")
+            raise Refused(
+                503,
+                "audit",
+                "the audit log cannot be written, or this sandbox is past limits.audit_mib_per_hour",
+            )
 
     def record(self, request: Request, action: Action, rule: str, reason: str, **more: object) -> bool:
         line: dict[str, object] = {

@@ -3,6 +3,6 @@
 Fields = list[tuple[bytes, bytes]]
 
 HOP_BY_HOP = frozenset(
-    b"connection keep-alive proxy-connection proxy-authorization te trailer transfer-encoding upgrade "
-    b"expect http2-settings".split()
+    b"connection keep-alive proxy-connection proxy-authenticate proxy-authorization te trailer "
+    b"transfer-encoding upgrade expect http2-settings".split()
 )

@@ -2,19 +2,22 @@
 
 import codecs
 import dataclasses
+import hashlib
+import os
 import re
 import ssl
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from gateway.errors import InvalidPolicy
 from gateway.policy.decisions import ALL_PUBLIC, Limits, Policy
-from gateway.policy.names import parse_authority
+from gateway.policy.names import parse_authority, parse_pattern
 from gateway.policy.rules import Rule, known_fields, parse_cidr, parse_entries, parse_rule, parse_rules
 
 MAX_FILE_BYTES = 1 << 20
-_KEYS = ("version", "allow_private", "default", "bounds", "secrets", "limits", "upstream")
+_KEYS = ("version", "allow_private", "allow_ranges", "default", "bounds", "secrets", "limits", "upstream")
 _MAX_LIMIT = 1 << 20
 
 
@@ -25,7 +28,8 @@ def read_policy(path: Path) -> Policy:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise InvalidPolicy("the file is larger than 1 MiB")
-        return parse_policy(_decode(data), path.parent)
+        policy = parse_policy(_decode(data), path.parent)
+        return dataclasses.replace(policy, sha256=hashlib.sha256(data).hexdigest())
     except OSError as error:
         raise InvalidPolicy(f"{path}: {error.strerror}") from None
     except InvalidPolicy as error:
@@ -39,7 +43,7 @@ def parse_policy(text: str, folder: Path = Path()) -> Policy:
     try:
         document = tomllib.loads(text)
     except ValueError as error:
-        raise InvalidPolicy(f"not valid TOML: {error}") from None
+        raise InvalidPolicy(f"not valid TOML: {error}{_odd_character(str(error), text)}") from None
     except RecursionError:
         raise InvalidPolicy("values are nested too deeply") from None
     try:
@@ -51,10 +55,22 @@ def parse_policy(text: str, folder: Path = Path()) -> Policy:
 def _decode(data: bytes) -> str:
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding)
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidPolicy(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    if "\0" in text:
+        raise InvalidPolicy("the file holds NUL bytes, as UTF-16 and UTF-32 do; save it as UTF-8")
+    return text
+
+
+def _odd_character(message: str, text: str) -> str:
+    """Curly quotes and no-break spaces come with pasted text, and look like the right ones."""
+    place = re.search(r"line (\d+), column (\d+)", message)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found.isascii():
+        return ""
+    return f"; the character there is U+{ord(found):04X} {unicodedata.name(found, '')}, not plain ASCII"
 
 
 def _build(fields: dict[str, Any], folder: Path) -> Policy:
@@ -71,7 +87,10 @@ def _build(fields: dict[str, Any], folder: Path) -> Policy:
         secrets=_secrets(fields.get("secrets", {})),
         limits=_limits(fields.get("limits", {})),
         resolvers=parse_entries(upstream.get("resolvers", []), _resolver, "upstream, resolvers"),
-        ca_file=_ca_file(folder / str(upstream["ca_file"])) if "ca_file" in upstream else None,
+        ca_file=_ca_file(folder / os.path.expanduser(str(upstream["ca_file"])))
+        if "ca_file" in upstream
+        else None,
+        allow_ranges=frozenset(parse_entries(fields.get("allow_ranges", []), parse_pattern, "allow_ranges")),
     )
 
 

@@ -50,9 +50,17 @@ class Gateway:
         namespace, self._spare = self._spare, None
         self._spare_taken.set()
         namespace = namespace or await asyncio.to_thread(Namespace)
-        link = Link(Gate(sandbox, options, self._shared), namespace, self._links.discard)
+        gate = Gate(sandbox, options, self._shared)
+        # In a rollback the old VM is still here, and its hosts can still repeat what it sent them.
+        for earlier in self._links:
+            if earlier.gate.sandbox == sandbox:
+                gate.sent = earlier.gate.sent
+        link = Link(gate, namespace, self._links.discard)
         self._links.add(link)
         return link
+
+    def sandboxes(self) -> dict[str, Options]:
+        return {link.gate.sandbox: link.gate.options for link in self._links}
 
     def update(self, sandbox: str, options: Options) -> None:
         for link in self._links:

@@ -22,6 +22,8 @@ class Limits:
     header_bytes: int = 65536
     held_requests: int = 32
     approval_timeout_s: int = 300
+    streams: int = 512
+    audit_mib_per_hour: int = 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Policy:
     limits: Limits = Limits()
     resolvers: tuple[tuple[str, int], ...] = ()
     ca_file: Path | None = None
+    allow_ranges: frozenset[str] = frozenset()
+    sha256: str | None = field(default=None, compare=False)
+    """Of the file that it was read from."""
 
 
 class Request(NamedTuple):
@@ -94,6 +99,25 @@ def all_rules(policy: Policy, rules: Sequence[Rule]) -> Iterable[Rule]:
     return chain(rules, policy.default, policy.bounds or ())
 
 
+def http_rule(rules: Iterable[Rule], request: Request) -> Rule | None:
+    """The rule under which at least some HTTP requests could go to this host and port."""
+    for rule in rules:
+        if reaches(rule, request) and not (rule.action is Action.DENY and rule.reads_http):
+            return None if rule.action is Action.DENY else rule
+    return None
+
+
+def explain_unread(policy: Policy, rules: Sequence[Rule], request: Request) -> tuple[str, str] | None:
+    """The rule and the true reason, if a stream is denied only because the gateway cannot read it."""
+    granting = http_rule(chain(rules, policy.default), request)
+    bound = None if policy.bounds is None else http_rule(policy.bounds, request)
+    if request.host is None or granting is None or (policy.bounds is not None and bound is None):
+        return None
+    unread = _first_match(chain(rules, policy.default), request)
+    rule = bound if bound and unread and unread.action is not Action.DENY else granting
+    return rule.name, f"{rule.summary} carries only HTTP; another protocol needs passthrough or a CIDR"
+
+
 def may_carry(policy: Policy, secret: str, request: Request) -> Decision | None:
     """The denial, if the operator has narrowed a secret and the request lies outside."""
     rule = policy.secrets.get(secret) or policy.secrets.get("*")
@@ -107,12 +131,12 @@ def may_carry(policy: Policy, secret: str, request: Request) -> Decision | None:
 
 def _first_match(rules: Iterable[Rule], request: Request) -> Decision | None:
     for rule in rules:
-        if _reaches(rule, request) and (decision := _apply(rule, request)):
+        if reaches(rule, request) and (decision := _apply(rule, request)):
             return decision
     return None
 
 
-def _reaches(rule: Rule, request: Request) -> bool:
+def reaches(rule: Rule, request: Request) -> bool:
     if request.port is not None and rule.ports and not any(request.port in span for span in rule.ports):
         return False
     return _covers_address(rule, request) or (

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from gateway.errors import InvalidPolicy, UnsupportedOption
 from gateway.policy.addresses import Network
@@ -23,6 +23,9 @@ from gateway.policy.transforms import Header, parse_header
 
 MAX_HEADERS = 32
 KEYS = ("allowOut", "denyOut", "rules", "egressRules", "allow_internet_access", "dnsServers", "egressProxy")
+
+Kept = Literal["exclusive", "open"]
+"""Whether `egressRules` that an update left in place had been denying all that they did not allow."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Options:
         return False
 
 
-def parse_options(network: object) -> Options:
+def parse_options(network: object, kept: Kept | None = None) -> Options:
     fields = known_fields(network, KEYS, "network")
     if fields.get("dnsServers"):
         raise UnsupportedOption("network.dnsServers is not supported: only the gateway answers DNS")
@@ -55,15 +58,21 @@ def parse_options(network: object) -> Options:
         raise InvalidPolicy("allow_internet_access must be true or false")
 
     rules = list(parse_rules(fields.get("egressRules", []), "egressRules"))
-    grants = "allowOut" in fields or any(rule.action is not Action.DENY for rule in rules)
-    rules += _listed(fields, "allowOut", Action.ALLOW)
+    rules_grant = any(rule.action is not Action.DENY for rule in rules)
+    listed = _listed(fields, "allowOut", Action.ALLOW)
     denials = _listed(fields, "denyOut", Action.DENY)
-    rules += denials
+    listed += denials
+    exclusive = kept == "exclusive" and rules_grant
     if not internet:
-        rules.append(Rule("allow_internet_access", Action.DENY, cidrs=(EVERYWHERE,)))
-    elif grants and not denials:
-        key = "allowOut" if "allowOut" in fields else "egressRules"
-        rules.append(Rule(f"not in {key}", Action.DENY, cidrs=(EVERYWHERE,)))
+        listed.append(Rule("allow_internet_access", Action.DENY, cidrs=(EVERYWHERE,)))
+    elif "allowOut" in fields and not denials:
+        listed.append(Rule("not in allowOut", Action.DENY, cidrs=(EVERYWHERE,)))
+    # Whoever asks for no network gets none, whatever rules they could not see.
+    if kept and Options(tuple(listed)).offline:
+        rules = []
+    rules += listed
+    if exclusive or (rules_grant and not denials):
+        rules.append(Rule("not in egressRules", Action.DENY, cidrs=(EVERYWHERE,)))
     proxy = parse_socks(fields["egressProxy"]) if "egressProxy" in fields else None
     return Options(tuple(rules), _headers(fields.get("rules", {})), proxy)
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 # Servers disagree on each of these, so no rule can tell which resource such a path means.
-_ENCODED_SEPARATOR = re.compile(r"%2f|%(?![0-9a-f]{2})", re.IGNORECASE)
+_ENCODED_SEPARATOR = re.compile(r"#|%2f|%(?![0-9a-f]{2})", re.IGNORECASE)
 _AMBIGUOUS = re.compile(r"[\x00-\x1f\x7f\\;]|//|/[. ]+(/|$)|%[0-9a-fA-F]{2}")
 
 

@@ -9,6 +9,7 @@ from gateway.headers import HOP_BY_HOP
 
 MAX_VALUE_BYTES = 16384
 RANDOMIZED = "v2."
+SECRET_NAME = re.compile(r"(?!sec_|v2\.)[a-z0-9_][a-z0-9_.-]{0,127}")
 
 PLACEHOLDER = re.compile(r"\$\{e2b\.secrets\.([^{}]+)\}")
 _TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}")

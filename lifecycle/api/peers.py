@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.typing import Subprotocol
 
+from gateway.headers import HOP_BY_HOP
 from lifecycle.control import meters
 from lifecycle.control.leases import Leases
 from lifecycle.control.records import Lease
@@ -32,18 +33,7 @@ HELLO_LASTS_S = 1
 
 Headers = list[tuple[bytes, bytes]]
 
-_HOP_BY_HOP = frozenset(
-    {
-        b"connection",
-        b"keep-alive",
-        b"te",
-        b"trailer",
-        b"transfer-encoding",
-        b"upgrade",
-        b"expect",
-        PEER_HEADER,
-    }
-)
+_NOT_FORWARDED = HOP_BY_HOP | {PEER_HEADER}
 
 
 class Unreachable(Exception):
@@ -126,7 +116,7 @@ class Peers:
         headers = [
             (name, value)
             for name, value in scope["headers"]
-            if name not in _HOP_BY_HOP and value != self._key
+            if name not in _NOT_FORWARDED and value != self._key
         ]
         headers.append((PEER_HEADER, self._signature(scope, peer.node, hops + 1)))
         meters.FORWARDED.inc()
@@ -169,7 +159,9 @@ class Peers:
                 extensions={"target": target_of(scope), "timeout": self._http.timeout.as_dict()},
             )
             async with contextlib.aclosing(await self._http.send(request, stream=True)) as reply:
-                kept = [(name, value) for name, value in reply.headers.raw if name.lower() not in _HOP_BY_HOP]
+                kept = [
+                    (name, value) for name, value in reply.headers.raw if name.lower() not in _NOT_FORWARDED
+                ]
                 answering.set()
                 await send({"type": "http.response.start", "status": reply.status_code, "headers": kept})
                 async for chunk in reply.aiter_raw():

@@ -152,9 +152,9 @@ def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
 
     @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
     async def set_network(sandbox_id: str, body: dict[str, Any]) -> None:
-        """Replace the sandbox's egress options."""
+        """Replace the sandbox's egress options. `egressRules` stay unless the body names them."""
         async with node.hold(sandbox_id) as held:
-            await operations.set_egress(node, held, await node.egress.seal(body))
+            await operations.set_egress(node, held, body)
 
     @router.get("/sandboxes/{sandbox_id}/metrics")
     async def metrics(sandbox_id: str, start: int | None = None, end: int | None = None) -> list[Json]:

@@ -22,10 +22,17 @@ class Guest:
 
     @classmethod
     async def start(
-        cls, host: Host, egress: Egress, record: Sandbox, info: SnapshotInfo, memory: bool, timeout_s: float
+        cls,
+        host: Host,
+        egress: Egress,
+        record: Sandbox,
+        info: SnapshotInfo,
+        memory: bool,
+        timeout_s: float,
+        event: str,
     ) -> "Guest":
         """Returns once the agent has set the clock and reseeded. A failure leaves nothing behind."""
-        link = await egress.attach(record.id, record.options.egress)
+        link = await egress.attach(record.id, record.options.egress, event, checkpoint=info.id)
         try:
             machine = await asyncio.to_thread(host.start, info, link.namespace, memory=memory)
         except BaseException:

@@ -172,9 +172,14 @@ class Node:
             'A paused sandbox can still boot from its disk: connect with "memory": false (on_resume="reboot")'
         )
 
-    async def start_guest(self, record: Sandbox, point: Checkpoint, memory: bool = True) -> Guest:
+    async def start_guest(
+        self, record: Sandbox, point: Checkpoint, memory: bool = True, event: str = "start"
+    ) -> Guest:
+        """`event` is why it starts, for the audit log."""
         info, timeout_s = await self.describe(point.id), self.settings.agent_timeout_s
-        return await Guest.start(self.host, self.egress, record, info, memory and point.memory, timeout_s)
+        return await Guest.start(
+            self.host, self.egress, record, info, memory and point.memory, timeout_s, event
+        )
 
     async def launch(
         self,
@@ -220,7 +225,9 @@ class Node:
         async with self.locks.hold(sandbox_id):
             # No other node can want a new sandbox, so its VM need not wait for the store.
             guest, claim = await asyncio.gather(
-                self.start_guest(record, start), register(), return_exceptions=True
+                self.start_guest(record, start, event="fork" if forked_from else "create"),
+                register(),
+                return_exceptions=True,
             )
             try:
                 if isinstance(claim, BaseException):
@@ -299,7 +306,7 @@ class Node:
             claim = Claim(self.store, self.sandboxes, await self.swap(stored, take))
             # The record has made this node the owner. The epoch is needed only for a commit.
             started, fenced = await asyncio.gather(
-                self.start_guest(claim.record, point or head, memory),
+                self.start_guest(claim.record, point or head, memory, "rollback" if point else "resume"),
                 claim.take_branch(epoch),
                 return_exceptions=True,
             )

@@ -215,6 +215,8 @@ async def set_paused_retention(node: Node, held: Held, retention_s: int | None) 
     await node.edit(held, lambda record: setattr(record.options, "paused_retention_s", retention_s))
 
 
-async def set_egress(node: Node, held: Held, egress: dict[str, Any]) -> None:
-    record = await node.edit(held, lambda record: setattr(record.options, "egress", egress))
-    node.egress.update(record.id, egress)
+async def set_egress(node: Node, held: Held, options: dict[str, Any]) -> None:
+    async def store(egress: dict[str, Any]) -> None:
+        await node.edit(held, lambda record: setattr(record.options, "egress", egress))
+
+    await node.egress.replace(held.record.id, options, held.record.options.egress, store)

@@ -91,7 +91,7 @@ async def rollback(node: Node, held: Held, name: str) -> tuple[Checkpoint, Check
     # The old VM stays until the new one has answered and the branch has moved, so that any failure
     # can simply thaw it.
     guest, kept = await asyncio.gather(
-        node.start_guest(held.record, target), keep_present(), return_exceptions=True
+        node.start_guest(held.record, target, event="rollback"), keep_present(), return_exceptions=True
     )
     try:
         if isinstance(kept, BaseException):

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import logging
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from gateway.errors import Unreachable
 from lifecycle.control.records import Versioned
 from lifecycle.egress.threads import in_thread
 from lifecycle.errors import BadRequest, Missing, WrongState
-from snapstore.errors import Conflict, NotFound, SnapstoreError
+from snapstore.errors import Conflict, Damaged, NotFound, SnapstoreError
 from snapstore.results import Record
 from snapstore.store import Store
 
@@ -26,6 +27,7 @@ POLL_S = 1.0
 MAX_QUESTIONS = 128
 _SHOWN_TARGET = 2000
 _CACHED_GRANTS = 65536
+_ID = re.compile(r"[0-9a-f]{32}")
 
 _log = logging.getLogger(__name__)
 
@@ -84,7 +86,7 @@ class Approvals:
             return await self._hold(approval, holders, time.monotonic() + timeout_s)
         except SnapstoreError as error:
             _log.warning("cannot ask for approval: %s", error, extra={"sandbox": question.sandbox})
-            raise Unreachable("it needs approval, and the store does not answer") from None
+            raise Unreachable("it needs approval, and the store is full or does not answer") from None
         finally:
             holders.count -= 1
             if not holders.count:
@@ -118,16 +120,20 @@ class Approvals:
         records = self._store.records
         while True:
             record = records.get(approval.name)
-            answer = _decode(record).answer if record else None
+            asked = record and _decode(record)
+            answer = asked.answer if asked else None
             if answer is None and (grant := records.get(approval.grant_name)):
-                answer = _decode(grant).answer
+                if granted := _decode(grant):
+                    answer = granted.answer
+                else:
+                    self._delete([grant])
             try:
                 if record and (answer or withdraw):
                     # Only one request wins this swap, which is what makes `once` once.
                     records.delete(record.name, expect=record.version)
-                elif not (record or answer or withdraw):
+                elif not (asked or answer or withdraw):
                     self._make_room(approval.sandbox)
-                    records.put(approval.name, approval.encode(), expect=None)
+                    records.put(approval.name, approval.encode(), expect=record.version if record else None)
             except (Conflict, NotFound):
                 continue
             return answer
@@ -135,44 +141,53 @@ class Approvals:
     def _make_room(self, sandbox: str) -> None:
         prefix = f"approvals/{sandbox}/"
         if len(self._store.records.names(prefix)) >= MAX_QUESTIONS:
-            unheld = [
-                record for record in self._store.records.list(prefix) if record.name not in self._holders
-            ]
-            unheld.sort(key=lambda record: (_decode(record).answer is not None, _decode(record).asked_at))
-            self._delete(unheld[: MAX_QUESTIONS // 2])
+            unheld = [found for found in self._questions(prefix) if found[0].name not in self._holders]
+            unheld.sort(key=lambda found: (found[1].answer is not None, found[1].asked_at))
+            self._delete([record for record, _ in unheld[: MAX_QUESTIONS // 2]])
+
+    def _questions(self, prefix: str) -> list[tuple[Record, Approval]]:
+        found = ((record, _decode(record)) for record in self._store.records.list(prefix))
+        return [(record, approval) for record, approval in found if approval and approval.name == record.name]
 
     async def waiting(self, sandbox: str | None = None) -> list[Approval]:
-        records = await in_thread(
-            self._store.records.list, f"approvals/{sandbox}/" if sandbox else "approvals/"
-        )
-        return sorted((one for one in map(_decode, records) if not one.answer), key=lambda one: one.asked_at)
+        found = await in_thread(self._questions, f"approvals/{sandbox}/" if sandbox else "approvals/")
+        return sorted((one for _, one in found if not one.answer), key=lambda one: one.asked_at)
 
-    async def answer(self, id_prefix: str, answer: Answer) -> Approval:
-        approval = await in_thread(self._answer, id_prefix.lower(), answer)
+    async def find(self, id_prefix: str) -> Approval:
+        """The one unanswered question whose id begins so."""
+        names = [
+            name
+            for name in await in_thread(self._store.records.names, "approvals/")
+            if _ID.fullmatch(found := name.rpartition("/")[2]) and found.startswith(id_prefix.lower())
+        ]
+        if len(names) > 1:
+            raise BadRequest(f"{len(names)} questions begin with {id_prefix}; give more of the id")
+        return (await in_thread(self._unanswered, names[0] if names else None, id_prefix))[1]
+
+    def _unanswered(self, name: str | None, shown: str) -> tuple[Record, Approval]:
+        record = self._store.records.get(name) if name else None
+        if record is None or (approval := _decode(record)) is None:
+            raise Missing(f"no question {shown[:64]!r} is waiting; it may have timed out")
+        if approval.answer:
+            raise WrongState(f"question {approval.id} has been answered: {approval.answer}")
+        return record, approval
+
+    async def answer(self, asked: Approval, answer: Answer) -> Approval:
+        approval = await in_thread(self._answer, asked, answer)
         self._answered.set()
         self._answered = asyncio.Event()
         return approval
 
-    def _answer(self, id_prefix: str, answer: Answer) -> Approval:
+    def _answer(self, asked: Approval, answer: Answer) -> Approval:
         records = self._store.records
-        names = [
-            name for name in records.names("approvals/") if name.rpartition("/")[2].startswith(id_prefix)
-        ]
-        if len(names) > 1:
-            raise BadRequest(f"{len(names)} questions begin with {id_prefix}; give more of the id")
-        record = records.get(names[0]) if names else None
-        if record is None:
-            raise Missing(f"no question {id_prefix[:64]!r} is waiting; it may have timed out")
-        approval = _decode(record)
-        if approval.answer:
-            raise WrongState(f"question {approval.id} has been answered: {approval.answer}")
+        record, approval = self._unanswered(asked.name, asked.id)
         approval.answer = answer
         try:
             if answer == "sandbox":
                 with suppress(Conflict):
                     records.put(approval.grant_name, approval.encode(), expect=None)
-                others = records.list(f"approvals/{approval.sandbox}/")
-                self._delete([one for one in others if _decode(one).grant_name == approval.grant_name])
+                others = self._questions(f"approvals/{approval.sandbox}/")
+                self._delete([one for one, other in others if other.grant_name == approval.grant_name])
             else:
                 records.put(record.name, approval.encode(), expect=record.version)
         except Conflict:
@@ -190,8 +205,13 @@ class Approvals:
                 self._store.records.delete(record.name, expect=record.version)
 
 
-def _decode(record: Record) -> Approval:
-    return Approval.decode(record.name, record.value)
+def _decode(record: Record) -> Approval | None:
+    """A damaged question or grant allows nothing, and is asked again."""
+    try:
+        return Approval.decode(record.name, record.value)
+    except Damaged as error:
+        _log.warning("%s", error)
+        return None
 
 
 def _digest(parts: Sequence[object]) -> str:

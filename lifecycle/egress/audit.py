@@ -1,4 +1,4 @@
-"""The audit log: one JSON line for each decision, kept as a record for each batch."""
+"""The audit log: one JSON line for each decision and each change, kept as a record for each batch."""
 
 import asyncio
 import json
@@ -7,16 +7,23 @@ import os
 import re
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
+from gateway.policy import Limits
+from gateway.rates import TokenBucket
 from lifecycle.control.records import Versioned
 from lifecycle.egress.threads import in_thread
-from lifecycle.errors import BadRequest
+from lifecycle.errors import BadRequest, Busy
 from snapstore.errors import Conflict, Damaged, NotFound, SnapstoreError
 from snapstore.store import Store
+
+DEPLOYMENT = "_deployment"
+"""Stands for a sandbox's id in the log of what concerns them all: secrets and the operator's policy."""
 
 FLUSH_S = 2
 BATCH_BYTES = 256 * 1024
@@ -25,7 +32,9 @@ RETENTION_S = 30 * 86400
 _SWEEP_S = 6 * 3600
 _FIRST_SWEEP_S = 600
 _BATCHES_A_PAGE = 200
-_TOKEN = re.compile(r"([0-9]{16}-[0-9a-f]{8})\.([0-9]{1,9})")
+_BATCH = re.compile(r"[0-9]{16}-[0-9a-f]{8}")
+_TOKEN = re.compile(rf"({_BATCH.pattern})\.([0-9]{{1,9}})")
+_SAVED = re.compile(rf"([a-z0-9_-]+)\.({_BATCH.pattern})")
 
 _log = logging.getLogger(__name__)
 
@@ -39,35 +48,81 @@ class _Backlog:
 
 class AuditLog:
     def __init__(self, store: Store, node: str) -> None:
+        self.mib_per_hour = Limits().audit_mib_per_hour
         self._store = store
         self._node = node
         self._backlogs: dict[str, _Backlog] = {}
+        self._budgets: dict[str, TokenBucket] = {}
         self._due = asyncio.Event()
         self._flushing = asyncio.Lock()
         self._last_us = 0
 
     def add(self, sandbox: str, decision: dict[str, object]) -> bool:
-        """False if too much is unwritten. A later line then says how many were left out."""
-        backlog = self._backlogs.get(sandbox) or self._backlogs.setdefault(sandbox, _Backlog())
-        if len(backlog.batches) >= MAX_UNWRITTEN_BATCHES:
+        """False if too much is unwritten, or the sandbox logs too fast. A later line counts such gaps."""
+        backlog = self._backlog(sandbox)
+        budget = self._budgets.get(sandbox) or self._budgets.setdefault(sandbox, TokenBucket(0, 3600))
+        budget.capacity = self.mib_per_hour << 20
+        line = self._line(sandbox, decision)
+        if len(backlog.batches) >= MAX_UNWRITTEN_BATCHES or not budget.take(len(line)):
             backlog.dropped += 1
             return False
-        self._append(sandbox, backlog, decision)
+        self._append(sandbox, line)
+        return True
+
+    def note(self, sandbox: str, fields: dict[str, object]) -> None:
+        """Adds a line that is never left out. No guest can cause one."""
+        self._append(sandbox, self._line(sandbox, fields))
+
+    @asynccontextmanager
+    async def change(
+        self, sandbox: str, fields: dict[str, object], *, urgent: bool = False
+    ) -> AsyncIterator[None]:
+        """Stores the line before the change is made, so that not even a crash can hide a change.
+
+        An urgent change goes ahead though its line must wait for the store.
+        """
+        if len(self._backlog(sandbox).batches) >= MAX_UNWRITTEN_BATCHES and not urgent:
+            raise Busy("nothing was changed, because the audit log cannot be written just now")
+        self.note(sandbox, fields)
+        try:
+            with suppress(*((SnapstoreError, OSError) if urgent else ())):
+                async with self._flushing:
+                    await self._write(sandbox)
+            yield
+        except BaseException as error:
+            reason = f"its caller was told that the change failed ({type(error).__name__})"
+            self.note(sandbox, {**fields, "action": "failed", "reason": reason})
+            raise
+
+    def unwritten(self, sandbox: str) -> int:
+        """How many of a sandbox's lines wait on this node in batches that the store has not taken."""
+        backlog = self._backlogs.get(sandbox)
+        return sum(batch.count(b"\n") - 1 for _, batch in backlog.batches) if backlog else 0
+
+    def _backlog(self, sandbox: str) -> _Backlog:
+        return self._backlogs.get(sandbox) or self._backlogs.setdefault(sandbox, _Backlog())
+
+    def _line(self, sandbox: str, fields: dict[str, object]) -> bytes:
+        second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+        now = f"{_clock(second)}.{millisecond:03d}Z"
+        return json.dumps({"time": now, "sandbox": sandbox, "node": self._node, **fields}).encode() + b"\n"
+
+    def _append(self, sandbox: str, line: bytes) -> None:
+        backlog = self._backlog(sandbox)
+        backlog.lines += line
         if len(backlog.lines) >= BATCH_BYTES:
             self._cut(sandbox, backlog)
             self._due.set()
-        return True
-
-    def _append(self, sandbox: str, backlog: _Backlog, fields: dict[str, object]) -> None:
-        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        line = {"time": now, "sandbox": sandbox, "node": self._node, **fields}
-        backlog.lines += json.dumps(line).encode() + b"\n"
 
     def _cut(self, sandbox: str, backlog: _Backlog) -> None:
-        self._last_us = max(self._last_us + 1, time.time_ns() // 1000)
-        name = f"audit/{sandbox}/{self._last_us:016d}-{os.urandom(4).hex()}"
-        backlog.batches.append((name, Versioned().encode() + b"\n" + backlog.lines))
-        backlog.lines.clear()
+        if backlog.dropped:
+            backlog.lines += self._line(sandbox, {"kind": "gap", "action": "deny", "count": backlog.dropped})
+            backlog.dropped = 0
+        if backlog.lines:
+            self._last_us = max(self._last_us + 1, time.time_ns() // 1000)
+            name = f"audit/{sandbox}/{self._last_us:016d}-{os.urandom(4).hex()}"
+            backlog.batches.append((name, Versioned().encode() + b"\n" + backlog.lines))
+            backlog.lines.clear()
 
     async def flush(self) -> None:
         """What cannot be written stays for the next try."""
@@ -77,15 +132,11 @@ class AuditLog:
             _log.warning("cannot write the audit log: %s", failure)
 
     async def _write(self, sandbox: str) -> None:
-        backlog = self._backlogs[sandbox]
+        backlog = self._backlog(sandbox)
         # Older batches first, so that an outage does not cut the log into many small ones.
         await self._put(backlog)
-        if backlog.dropped:
-            self._append(sandbox, backlog, {"kind": "gap", "action": "deny", "count": backlog.dropped})
-            backlog.dropped = 0
-        if backlog.lines:
-            self._cut(sandbox, backlog)
-            await self._put(backlog)
+        self._cut(sandbox, backlog)
+        await self._put(backlog)
         if not (backlog.lines or backlog.batches or backlog.dropped):
             del self._backlogs[sandbox]
 
@@ -96,6 +147,31 @@ class AuditLog:
             with suppress(Conflict):
                 await in_thread(self._store.records.put, name, batch, expect=None)
             backlog.batches.popleft()
+
+    def save_unwritten(self, folder: Path) -> None:
+        """For a node that stops while its store is full or down. `load_unwritten` takes them up again."""
+        for sandbox, backlog in self._backlogs.items():
+            self._cut(sandbox, backlog)
+            try:
+                for name, batch in backlog.batches:
+                    folder.mkdir(mode=0o700, exist_ok=True)
+                    (folder / name.removeprefix("audit/").replace("/", ".")).write_bytes(batch)
+            except OSError as error:
+                _log.error(
+                    "up to %d audit lines are lost: %s",
+                    self.unwritten(sandbox),
+                    error,
+                    extra={"sandbox": sandbox},
+                )
+
+    async def load_unwritten(self, folder: Path) -> None:
+        saved = {path: found for path in sorted(folder.glob("*")) if (found := _SAVED.fullmatch(path.name))}
+        for path, found in saved.items():
+            self._backlog(found[1]).batches.append((f"audit/{found[1]}/{found[2]}", path.read_bytes()))
+        await self.flush()
+        for path, found in saved.items():
+            if not self.unwritten(found[1]):
+                path.unlink()
 
     async def keep_writing(self) -> None:
         while True:
@@ -108,19 +184,21 @@ class AuditLog:
     async def keep_sweeping(self) -> None:
         await asyncio.sleep(_FIRST_SWEEP_S)
         while True:
+            self._budgets = {sandbox: one for sandbox, one in self._budgets.items() if not one.full}
             try:
                 await self.sweep(time.time() - RETENTION_S)
-            except SnapstoreError as error:
+            except (SnapstoreError, OSError) as error:
                 _log.warning("cannot remove old audit batches: %s", error)
             await asyncio.sleep(_SWEEP_S)
 
     async def sweep(self, before_s: float) -> None:
         records = self._store.records
         for name in await in_thread(records.names, "audit/"):
-            old = name.rpartition("/")[2] < f"{int(before_s * 1e6):016d}"
-            if old and (record := await in_thread(records.get, name)):
-                with suppress(Conflict, NotFound):
-                    await in_thread(records.delete, name, expect=record.version)
+            batch = name.rpartition("/")[2]
+            if _BATCH.fullmatch(batch) and batch < f"{int(before_s * 1e6):016d}":
+                with suppress(Conflict, NotFound, Damaged):
+                    if record := await in_thread(records.get, name):
+                        await in_thread(records.delete, name, expect=record.version)
 
     async def read(
         self, sandbox: str, token: str | None, limit: int, action: str | None = None
@@ -131,31 +209,53 @@ class AuditLog:
             raise BadRequest("nextToken is not one that this route gave")
         await self.flush()
         start, skip = (found[1], int(found[2])) if found else ("", 0)
-        return await in_thread(self._page, f"audit/{sandbox}/", start, skip, limit, action)
+        return await in_thread(self._page, sandbox, start, skip, limit, action)
 
     def _page(
-        self, prefix: str, start: str, skip: int, limit: int, action: str | None
+        self, sandbox: str, start: str, skip: int, limit: int, action: str | None
     ) -> tuple[list[dict[str, Any]], str | None]:
         page: list[dict[str, Any]] = []
-        batches = sorted(name.removeprefix(prefix) for name in self._store.records.names(prefix))
-        for count, batch in enumerate(batch for batch in batches if batch >= start):
+        prefix = f"audit/{sandbox}/"
+        names = (name.removeprefix(prefix) for name in self._store.records.names(prefix))
+        for count, batch in enumerate(
+            sorted(name for name in names if _BATCH.fullmatch(name) and name >= start)
+        ):
             if count == _BATCHES_A_PAGE:
                 return page, f"{batch}.0"
-            for index, line in enumerate(self._lines(prefix + batch)):
-                if (batch == start and index < skip) or action not in (None, line.get("action")):
+            for index, line in enumerate(self._lines(sandbox, batch)):
+                wanted = action in (None, line.get("action")) or line.get("kind") == "damage"
+                if (batch == start and index < skip) or not wanted:
                     continue
                 if len(page) == limit:
                     return page, f"{batch}.{index}"
                 page.append(line)
         return page, None
 
-    def _lines(self, name: str) -> list[dict[str, Any]]:
-        record = self._store.records.get(name)
-        if record is None:
-            return []
-        header, _, lines = record.value.partition(b"\n")
-        Versioned.decode(name, header)
+    def _lines(self, sandbox: str, batch: str) -> list[dict[str, Any]]:
+        """What cannot be read becomes a line that says so, and hides none of the others."""
+        name = f"audit/{sandbox}/{batch}"
+
+        def damage(reason: str) -> dict[str, Any]:
+            when = f"{_clock(int(batch[:10]))}.000Z"
+            return {"time": when, "sandbox": sandbox, "kind": "damage", "action": "failed", "reason": reason}
+
+        def parse(line: bytes) -> dict[str, Any]:
+            with suppress(ValueError):
+                if isinstance(fields := json.loads(line), dict):
+                    return fields
+            return damage(f"a line of record {name} is damaged")
+
         try:
-            return [json.loads(line) for line in lines.splitlines()]
-        except ValueError:
-            raise Damaged(f"record {name}", "a line is not JSON") from None
+            record = self._store.records.get(name)
+            if record is None:
+                return []
+            header, _, lines = record.value.partition(b"\n")
+            Versioned.decode(name, header)
+        except Damaged as error:
+            return [damage(str(error))]
+        return [parse(line) for line in lines.splitlines()]
+
+
+@lru_cache(maxsize=1)
+def _clock(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))

@@ -84,7 +84,9 @@ def _read_value(args: argparse.Namespace) -> str:
     try:
         return sys.stdin.buffer.read(_MAX_INPUT_BYTES).decode("utf-8-sig").rstrip("\r\n")
     except UnicodeDecodeError:
-        raise SystemExit("snapbox: the value on standard input is not UTF-8") from None
+        raise SystemExit(
+            "snapbox: the value on standard input is not UTF-8; save it as UTF-8, not UTF-16"
+        ) from None
 
 
 def _set(client: Client, args: argparse.Namespace, value: str) -> Any:

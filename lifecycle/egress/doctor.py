@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gateway.errors import InvalidPolicy, NoNetwork
 from gateway.net.namespace import Namespace
+from gateway.policy.conflicts import operator_conflicts
 from gateway.policy_file import read_policy
 from lifecycle.egress.sealing import KEY_VARIABLE, configured_key
 from lifecycle.egress.vaults import STORE_VARIABLE, configured_vault
@@ -39,5 +40,7 @@ def _policy_check(path: Path) -> Check:
         policy = read_policy(path)
     except InvalidPolicy as error:
         return Check("policy", False, str(error), "correct the file")
+    if conflict := next(operator_conflicts(policy), None):
+        return Check("policy", False, f"{path}: {conflict}", "correct the file")
     bounds = "no" if policy.bounds is None else len(policy.bounds)
     return Check("policy", True, f"{path}: {len(policy.default)} default rules, {bounds} bounds")

@@ -3,7 +3,11 @@
 import asyncio
 import logging
 import resource
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +15,28 @@ from fastapi import APIRouter
 
 import gateway.link
 from gateway.errors import InvalidPolicy, NoNetwork
+from gateway.policy.conflicts import operator_conflicts, sandbox_conflicts
 from gateway.policy.decisions import Policy
+from gateway.policy.options import Options
+from gateway.policy.rules import Rule
 from gateway.policy_file import read_policy
 from gateway.server import Gateway
 from gateway.tls.authority import Authority
 from lifecycle.control.records import Versioned
 from lifecycle.egress import network
 from lifecycle.egress.approvals import Approvals
-from lifecycle.egress.audit import AuditLog
+from lifecycle.egress.audit import DEPLOYMENT, AuditLog
 from lifecycle.egress.routes import decision_routes, secret_routes
 from lifecycle.egress.sealing import KEY_VARIABLE, Sealer, node_key
 from lifecycle.egress.secrets import Secrets
 from lifecycle.egress.vaults import AWS, RECORDS, AwsVault, RecordVault, Vault, configured_vault
 from lifecycle.errors import BadRequest, Busy
-from snapstore.errors import Conflict
+from snapstore.errors import Conflict, Damaged
 from snapstore.store import Store
 
 _AUTHORITIES = "egress/authorities/"
 _AUTHORITY = "the certificate authority"
+_SHOWN = 50
 
 _log = logging.getLogger(__name__)
 
@@ -54,33 +62,36 @@ class Egress:
         self._store = store
         self._policy_file = policy_file
         try:
-            self._first_policy = read_policy(Path(policy_file)) if policy_file else Policy()
+            self._policy = read_policy(Path(policy_file)) if policy_file else Policy()
         except InvalidPolicy as error:
             raise BadRequest(str(error)) from None
         self._sealer = Sealer(node_key(Path(state_dir)))
         vaults: dict[str, Vault] = {RECORDS: RecordVault(self._sealer), AWS: AwsVault()}
-        self._secrets = Secrets(store, vaults, configured_vault())
         self._approvals = Approvals(store)
         self._audit = AuditLog(store, node)
+        self._secrets = Secrets(store, vaults, configured_vault(), partial(self._audit.note, DEPLOYMENT))
+        self._unwritten = Path(state_dir) / "unwritten-audit"
         self._gateway: Gateway | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self.ca_pem = ""
         self.unavailable: str | None = None
         self.router = APIRouter()
-        self.router.include_router(secret_routes(self._secrets))
+        self.router.include_router(secret_routes(self._secrets, self._audit))
         self.router.include_router(decision_routes(self._approvals, self._audit))
 
     async def start(self) -> None:
         _raise_file_limit()
         authority = await asyncio.to_thread(self._load_authority)
         self.ca_pem = authority.certificate_pem
-        candidate = Gateway(self._first_policy, authority, self._secrets, self._approvals, self._audit.add)
+        candidate = Gateway(self._policy, authority, self._secrets, self._approvals, self._audit.add)
         try:
             await candidate.start()
             self._gateway = candidate
         except NoNetwork as error:
             self.unavailable = str(error)
             _log.warning("sandboxes on this node have no network: %s", error)
+        await self._audit.load_unwritten(self._unwritten)
+        self._announce_policy("start")
         self._tasks = [
             asyncio.create_task(job()) for job in (self._audit.keep_writing, self._audit.keep_sweeping)
         ]
@@ -92,27 +103,84 @@ class Egress:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._audit.flush()
+        self._audit.save_unwritten(self._unwritten)
 
     def reload(self) -> None:
-        if self._policy_file and self._gateway:
-            try:
-                self._gateway.set_policy(read_policy(Path(self._policy_file)))
-            except (InvalidPolicy, OSError) as error:
-                _log.error("the old policy stays: %s", error)
-            else:
-                _log.info("read the policy in %s", self._policy_file)
+        if not self._policy_file:
+            _log.warning("there is no policy file to read again: this node was started without --policy")
+            return
+        try:
+            policy = read_policy(Path(self._policy_file))
+            if self._gateway:
+                self._gateway.set_policy(policy)
+        except (InvalidPolicy, OSError) as error:
+            _log.error("the old policy stays: %s", error)
+            refusal = {**_policy_line("reload", "operator"), "action": "failed", "reason": str(error)[:1000]}
+            self._audit.note(DEPLOYMENT, refusal)
+            return
+        changed, self._policy = policy != self._policy, policy
+        self._announce_policy("reload")
+        if changed and self._gateway:
+            for sandbox_id, options in self._gateway.sandboxes().items():
+                self._audit.note(sandbox_id, _policy_line("reload", "operator") | self._standing(options))
+        _log.info("read the policy in %s", self._policy_file)
 
-    async def seal(self, options: object, allow_internet_access: bool | None = None) -> dict[str, Any]:
-        return await asyncio.to_thread(network.seal, self._sealer, options, allow_internet_access)
+    def _announce_policy(self, event: str) -> None:
+        policy = self._policy
+        self._audit.mib_per_hour = policy.limits.audit_mib_per_hour
+        conflicts = list(islice(operator_conflicts(policy), _SHOWN))
+        for conflict in conflicts:
+            _log.warning("%s: %s", self._policy_file, conflict)
+        file = str(self._policy_file) if self._policy_file else None
+        line = {"file": file, "sha256": policy.sha256, "policy": _outline(policy), "conflicts": conflicts}
+        self._audit.note(DEPLOYMENT, _policy_line(event, "operator") | line)
+
+    def _standing(self, options: Options) -> dict[str, object]:
+        """Which policy file a sandbox runs under, and which of its options that file keeps from working."""
+        conflicts = list(islice(sandbox_conflicts(self._policy, options), _SHOWN))
+        return {"sha256": self._policy.sha256, "conflicts": conflicts}
+
+    async def seal(
+        self,
+        options: object,
+        allow_internet_access: bool | None = None,
+        previous: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Checks options, and gives the value for a sandbox's record. An update passes the present one."""
+        return await asyncio.to_thread(
+            network.seal, self._sealer, self._policy, options, allow_internet_access, previous
+        )
+
+    async def replace(
+        self,
+        sandbox_id: str,
+        options: object,
+        previous: dict[str, Any],
+        store: Callable[[dict[str, Any]], Awaitable[object]],
+    ) -> None:
+        """Checks an update, audits it, has `store` write it to the sandbox's record, and applies it."""
+        value = await self.seal(options, previous=previous)
+        changed = network.changed_keys(self._sealer, previous, value)
+        line = {**_policy_line("update"), "network": network.for_audit(value), "changed": changed}
+        async with self._audit.change(sandbox_id, line):
+            await store(value)
+        self.update(sandbox_id, value)
 
     def show(self, value: dict[str, Any] | None) -> dict[str, Any]:
         return network.show(value)
 
-    async def attach(self, sandbox_id: str, value: dict[str, Any] | None) -> Link:
+    async def attach(
+        self, sandbox_id: str, value: dict[str, Any] | None, event: str | None = None, **details: object
+    ) -> Link:
+        """`event` is why a VM starts. The audit log gets it, with the options that the VM starts under."""
+        options = network.unseal(self._sealer, value) if self._gateway else Options()
+        if event:
+            line = _policy_line(event) | {"network": network.for_audit(value)} | self._standing(options)
+            self._audit.note(sandbox_id, line | details)
         if self._gateway is None:
             return Link(None)
         try:
-            return Link(await self._gateway.attach(sandbox_id, network.unseal(self._sealer, value)))
+            return Link(await self._gateway.attach(sandbox_id, options))
         except NoNetwork as error:
             raise Busy(str(error)) from None
 
@@ -125,9 +193,20 @@ class Egress:
 
     def _load_authority(self) -> Authority:
         """There is one for each key, so a lost key costs the secrets but not the store."""
-        records, name = self._store.records, _AUTHORITIES + self._sealer.key_id
+        first = _AUTHORITIES + self._sealer.key_id
+        name, successors = first, count(2)
+        while True:
+            try:
+                return self._authority_at(name)
+            except Damaged as error:
+                # Every node comes to the same successor, and guests get its certificate when they next start.
+                _log.error("%s; another certificate authority takes its place", error)
+                name = f"{first}-{next(successors)}"
+
+    def _authority_at(self, name: str) -> Authority:
+        records = self._store.records
         while (record := records.get(name)) is None:
-            if records.names(_AUTHORITIES):
+            if any(self._sealer.key_id not in other for other in records.names(_AUTHORITIES)):
                 _log.warning(
                     "this store has been used with another %s: what was sealed under it cannot be used here",
                     KEY_VARIABLE,
@@ -136,6 +215,29 @@ class Egress:
             with suppress(Conflict):
                 records.put(name, _StoredAuthority(sealed=sealed).encode(), expect=None)
         return Authority(self._sealer.open(_StoredAuthority.decode(name, record.value).sealed, _AUTHORITY))
+
+
+def _policy_line(event: str, whose: str = "sandbox") -> dict[str, object]:
+    return {"kind": "policy", "action": "change", "event": event, "rule": whose, "reason": event}
+
+
+def _outline(policy: Policy) -> dict[str, object]:
+    """Enough to see what changed. The file's digest tells exactly which file it was."""
+
+    def rules(found: Iterable[Rule]) -> list[str]:
+        return [
+            f"{rule.name}: {rule.summary}"[:200] + " passthrough" * rule.passthrough
+            for rule in islice(found, _SHOWN)
+        ]
+
+    return {
+        "default": rules(policy.default),
+        "bounds": None if policy.bounds is None else rules(policy.bounds),
+        "secrets": rules(policy.secrets.values()),
+        "allow_private": [str(cidr) for cidr in policy.allow_private[:_SHOWN]],
+        "allow_ranges": sorted(policy.allow_ranges)[:_SHOWN],
+        "limits": asdict(policy.limits),
+    }
 
 
 def _raise_file_limit() -> None:

@@ -1,17 +1,20 @@
 """E2B's secret routes, and our own for approvals and the audit log."""
 
+from asyncio import to_thread
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from lifecycle.egress.approvals import Answer, Approval, Approvals
-from lifecycle.egress.audit import AuditLog
-from lifecycle.egress.secrets import Secrets, StoredSecret
+from lifecycle.egress.audit import DEPLOYMENT, AuditLog
+from lifecycle.egress.secrets import Secrets, StoredSecret, audit_line, check_content
 
 _SANDBOX = r"^[a-z0-9-]{1,64}$"
 
 NextToken = Annotated[str | None, Query(alias="nextToken", max_length=200)]
+AuditAction = Literal["allow", "ask", "deny", "change", "failed"] | None
+AuditLimit = Annotated[int, Query(ge=1, le=10000)]
 
 
 class _Body(BaseModel):
@@ -32,12 +35,17 @@ class Verdict(_Body):
     decision: Answer
 
 
-def secret_routes(secrets: Secrets) -> APIRouter:
+def secret_routes(secrets: Secrets, audit: AuditLog) -> APIRouter:
     router = APIRouter(tags=["secrets"])
 
     @router.post("/secrets", status_code=201)
-    def create_secret(body: NewSecret) -> dict[str, Any]:
-        return _secret(secrets.create(body.name, body.value, body.metadata or {}, body.randomized))
+    async def create_secret(body: NewSecret) -> dict[str, Any]:
+        check_content(body.value, body.metadata)
+        name = await to_thread(secrets.check_free, body.name)
+        async with audit.change(DEPLOYMENT, audit_line("create", name)):
+            return _secret(
+                await to_thread(secrets.create, name, body.value, body.metadata or {}, body.randomized)
+            )
 
     @router.get("/secrets")
     def list_secrets(
@@ -55,12 +63,19 @@ def secret_routes(secrets: Secrets) -> APIRouter:
         return _secret(secrets.get(secret), placeholder=placeholder)
 
     @router.post("/secrets/{secret}")
-    def update_secret(secret: str, body: SecretUpdate) -> dict[str, Any]:
-        return _secret(secrets.update(secret, body.value, body.metadata), placeholder=False)
+    async def update_secret(secret: str, body: SecretUpdate) -> dict[str, Any]:
+        check_content(body.value, body.metadata)
+        found = await to_thread(secrets.get, secret)
+        async with audit.change(DEPLOYMENT, audit_line("update", found.name)):
+            updated = await to_thread(secrets.update, found.id, body.value, body.metadata)
+        return _secret(updated, placeholder=False)
 
     @router.delete("/secrets/{secret}", status_code=204)
-    def delete_secret(secret: str) -> None:
-        secrets.delete(secret)
+    async def delete_secret(secret: str) -> None:
+        name = await to_thread(secrets.name_of, secret)
+        # A full disk must not keep a leaked secret in use.
+        async with audit.change(DEPLOYMENT, audit_line("delete", name), urgent=True):
+            await to_thread(secrets.delete, secret)
 
     return router
 
@@ -78,24 +93,42 @@ def decision_routes(approvals: Approvals, audit: AuditLog) -> APIRouter:
     @router.post("/approvals/{approval}")
     async def answer_approval(approval: str, body: Verdict) -> dict[str, Any]:
         """Allows a request once, allows its like for the sandbox's life, or denies it."""
-        answered = await approvals.answer(approval, body.decision)
-        person = {"kind": "approval", "decision": body.decision, "rule": answered.rule, "host": answered.host}
-        audit.add(answered.sandbox, {**person, "action": "deny" if body.decision == "deny" else "allow"})
-        return _approval(answered)
+        asked = await approvals.find(approval)
+        line: dict[str, object] = {
+            "kind": "approval",
+            "action": "deny" if body.decision == "deny" else "allow",
+        }
+        line |= {"decision": body.decision, **asked.model_dump(include={"rule", "host", "port", "method"})}
+        async with audit.change(asked.sandbox, line):
+            return _approval(await approvals.answer(asked, body.decision))
+
+    async def page(
+        subject: str, response: Response, action: str | None, limit: int, token: str | None
+    ) -> list[dict[str, Any]]:
+        lines, token = await audit.read(subject, token, limit, action)
+        if token:
+            response.headers["X-Next-Token"] = token
+        if waiting := audit.unwritten(subject):
+            response.headers["X-Audit-Unwritten"] = str(waiting)
+        return lines
 
     @router.get("/sandboxes/{sandbox}/audit")
     async def read_audit(
         sandbox: Annotated[str, Path(pattern=_SANDBOX)],
         response: Response,
-        action: Literal["allow", "ask", "deny"] | None = None,
-        limit: Annotated[int, Query(ge=1, le=10000)] = 1000,
+        action: AuditAction = None,
+        limit: AuditLimit = 1000,
         token: NextToken = None,
     ) -> list[dict[str, Any]]:
-        """The gateway's decisions, oldest first. They outlive the sandbox."""
-        page, token = await audit.read(sandbox, token, limit, action)
-        if token:
-            response.headers["X-Next-Token"] = token
-        return page
+        """The gateway's decisions and the changes of policy, oldest first. They outlive the sandbox."""
+        return await page(sandbox, response, action, limit, token)
+
+    @router.get("/audit")
+    async def read_deployment_audit(
+        response: Response, action: AuditAction = None, limit: AuditLimit = 1000, token: NextToken = None
+    ) -> list[dict[str, Any]]:
+        """The changes of secrets and of the operator's policy, on all nodes, oldest first."""
+        return await page(DEPLOYMENT, response, action, limit, token)
 
     return router
 

@@ -61,7 +61,7 @@ def node_key(state_dir: Path) -> bytes:
             os.fsync(folder)
         finally:
             os.close(folder)
-    return _parse(path.read_text(errors="replace"), str(path))
+    return _parse(path.read_text("utf-8-sig", errors="replace"), str(path))
 
 
 def _parse(text: str, source: str) -> bytes:

@@ -7,24 +7,23 @@ import logging
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 from gateway.errors import Unreachable
-from gateway.policy.transforms import RANDOMIZED, check_value
+from gateway.policy.transforms import RANDOMIZED, SECRET_NAME, check_value
 from gateway.secrets.injection import Secret
 from lifecycle.control.records import Versioned
 from lifecycle.egress.threads import in_thread
 from lifecycle.egress.vaults import Vault
 from lifecycle.errors import BadRequest, Missing, ServiceError, WrongState
-from snapstore.errors import Conflict, SnapstoreError, WrongKey
+from snapstore.errors import Conflict, Damaged, SnapstoreError, WrongKey
 from snapstore.store import Store
 
 CACHE_S = 5
 _CACHE_ENTRIES = 4096
 _PREFIX = "secrets/"
 _ID = "sec_"
-_NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,127}")
 # Ids and randomized placeholders begin with the name of their record, so no look-up needs a listing.
 _SLOT_DIGITS = 24
 
@@ -50,20 +49,34 @@ class StoredSecret(Versioned):
 class Secrets:
     """All but `reveal` block."""
 
-    def __init__(self, store: Store, vaults: Mapping[str, Vault], vault_for_new: str) -> None:
+    def __init__(
+        self,
+        store: Store,
+        vaults: Mapping[str, Vault],
+        vault_for_new: str,
+        audit: Callable[[dict[str, object]], None],
+    ) -> None:
+        self._audit = audit
+        self._seen: dict[str, tuple[str, bytes]] = {}
         self._store = store
         self._vaults = vaults
         self._vault_for_new = vault_for_new
         self._cache: dict[str, tuple[float, asyncio.Future[Secret | str | None]]] = {}
 
-    def create(self, name: str, value: str, metadata: dict[str, str], randomized: bool) -> StoredSecret:
+    def check_free(self, name: str) -> str:
+        """The name as it would be stored."""
         name = name.lower()
-        if not _NAME.fullmatch(name) or name.startswith((_ID, RANDOMIZED)):
+        if not SECRET_NAME.fullmatch(name):
             raise BadRequest(
                 f"a secret's name is 1 to 128 letters, digits, '_', '-' or '.', "
                 f"and does not begin with {_ID} or {RANDOMIZED}"
             )
-        _check(value, metadata)
+        if self._load(_slot(name)):
+            raise WrongState(f"a secret named {name} exists")
+        return name
+
+    def create(self, name: str, value: str, metadata: dict[str, str], randomized: bool) -> StoredSecret:
+        """The caller has checked the name and the content."""
         slot, now = _slot(name), datetime.now(UTC)
         secret_id = _ID + slot + os.urandom(4).hex()
         vault = self._vaults[self._vault_for_new]
@@ -88,15 +101,26 @@ class Secrets:
     def get(self, name_or_id: str) -> StoredSecret:
         return self._find(name_or_id)[0]
 
+    def name_of(self, name_or_id: str) -> str:
+        try:
+            return self.get(name_or_id).name
+        except Damaged:
+            return name_or_id[:200]
+
     def list(self, after: str, limit: int) -> tuple[list[StoredSecret], str | None]:
         """A page, and the token of the next."""
         slots = sorted(name.removeprefix(_PREFIX) for name in self._store.records.names(_PREFIX))
         slots = [slot for slot in slots if slot > after]
-        page = [found[0] for slot in slots[:limit] if (found := self._load(slot))]
+        page = []
+        for slot in slots[:limit]:
+            try:
+                if found := self._load(slot):
+                    page.append(found[0])
+            except Damaged as error:
+                _log.error("a secret is left out of the list: %s", error)
         return page, slots[limit - 1] if len(slots) > limit else None
 
     def update(self, name_or_id: str, value: str, metadata: dict[str, str] | None) -> StoredSecret:
-        _check(value, metadata or {})
         while True:
             secret, version = self._find(name_or_id)
             secret.handle = self._vaults[secret.vault].write(secret.id, secret.name, value, secret.handle)
@@ -112,11 +136,19 @@ class Secrets:
 
     def delete(self, name_or_id: str) -> None:
         while True:
-            secret, version = self._find(name_or_id)
-            # The value first: a failure must not leave one that no record leads to.
-            self._vaults[secret.vault].erase(secret.handle)
+            name = _PREFIX + _slot_of(name_or_id)
             try:
-                self._store.records.delete(_PREFIX + _slot(secret.name), expect=version)
+                secret, version = self._find(name_or_id)
+            except Damaged:
+                # Its name would otherwise stay taken for good.
+                if (record := self._store.records.get(name)) is None:
+                    return
+                version = record.version
+            else:
+                # The value first: a failure must not leave one that no record leads to.
+                self._vaults[secret.vault].erase(secret.handle)
+            try:
+                self._store.records.delete(name, expect=version)
             except Conflict:
                 continue
             self._cache = {}
@@ -127,14 +159,14 @@ class Secrets:
         if reading is None or (reading.done() and expiry < time.monotonic()):
             if len(self._cache) >= _CACHE_ENTRIES:
                 self._cache = {}
-            reading = in_thread(self._read, reference.lower())
+            reading = in_thread(self._read, reference.lower(), asyncio.get_running_loop())
             self._cache[reference] = (time.monotonic() + CACHE_S, reading)
         found = reading.result() if reading.done() else await asyncio.shield(reading)
         if isinstance(found, str):
             raise Unreachable(found)
         return found
 
-    def _read(self, reference: str) -> Secret | str | None:
+    def _read(self, reference: str, loop: asyncio.AbstractEventLoop) -> Secret | str | None:
         """Text is what the guest is told of a failure. The cause goes to the log."""
         try:
             random = reference.removeprefix(RANDOMIZED)
@@ -145,14 +177,25 @@ class Secrets:
             value = self._vaults[secret.vault].read(secret.id, secret.handle)
         except WrongKey as error:
             return str(error)
-        except (SnapstoreError, ServiceError) as error:
+        except Damaged as error:
+            _log.error("cannot read a secret: %s", error)
+            return "the secret's record is damaged; delete the secret and set it again"
+        except (SnapstoreError, ServiceError, OSError) as error:
             _log.warning("cannot read a secret: %s", error)
             return "the credential store does not answer"
+        loop.call_soon_threadsafe(self._notice_rotation, secret, value)
         return None if value is None else Secret(secret.name, value)
+
+    def _notice_rotation(self, secret: StoredSecret, value: str | None) -> None:
+        """A value can be changed in its vault, which only a look at the value shows."""
+        now = f"{secret.id} {secret.version}", hashlib.sha256(repr(value).encode()).digest()
+        before, self._seen[secret.name] = self._seen.get(secret.name, now), now
+        if before[0] == now[0] and before != now:
+            self._audit(audit_line("rotate", secret.name) | {"reason": f"it was changed in {secret.vault}"})
 
     def _find(self, name_or_id: str) -> tuple[StoredSecret, str]:
         wanted = name_or_id.lower()
-        found = self._load(wanted[len(_ID) :][:_SLOT_DIGITS] if wanted.startswith(_ID) else _slot(wanted))
+        found = self._load(_slot_of(wanted))
         if not found or wanted not in (found[0].name, found[0].id):
             raise Missing(f"secret {name_or_id[:200]!r} was not found")
         return found
@@ -162,14 +205,23 @@ class Secrets:
         return record and (StoredSecret.decode(record.name, record.value), record.version)
 
 
+def _slot_of(name_or_id: str) -> str:
+    wanted = name_or_id.lower()
+    return wanted[len(_ID) :][:_SLOT_DIGITS] if wanted.startswith(_ID) else _slot(wanted)
+
+
 def _slot(name: str) -> str:
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:_SLOT_DIGITS]
 
 
-def _check(value: str, metadata: dict[str, str]) -> None:
+def audit_line(event: str, name: str) -> dict[str, object]:
+    return {"kind": "secret", "action": "change", "event": event, "secrets": [name]}
+
+
+def check_content(value: str, metadata: dict[str, str] | None) -> None:
     try:
         check_value(value)
-        sizes = [(len(key.encode()), len(text.encode())) for key, text in metadata.items()]
+        sizes = [(len(key.encode()), len(text.encode())) for key, text in (metadata or {}).items()]
     except UnicodeError:
         raise BadRequest("metadata must be valid Unicode") from None
     except ValueError as error:

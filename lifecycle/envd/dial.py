@@ -11,15 +11,12 @@ from urllib.parse import quote
 
 from starlette.types import Scope
 
+from gateway.headers import HOP_BY_HOP
 from lifecycle.channel import Channel, ChannelError, Stream
 from lifecycle.channel.channel import ANSWER_TIMEOUT_S, deadline
 
 Headers = list[tuple[bytes, bytes]]
 
-_HOP_BY_HOP = frozenset(
-    b"connection expect keep-alive proxy-authenticate proxy-authorization proxy-connection "
-    b"te trailer transfer-encoding upgrade".split()
-)
 _CREDENTIALS = frozenset((b"x-access-token", b"e2b-traffic-access-token", b"x-api-key"))
 _OWN_PREFIXES = (b"e2b-sandbox-", b"x-snapbox-")
 
@@ -27,7 +24,7 @@ _OWN_PREFIXES = (b"e2b-sandbox-", b"x-snapbox-")
 def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     """Drop the headers of one hop, and the service's own: no token enters a guest, and none is forged."""
     lowered = [(name.lower(), value) for name, value in headers]
-    dropped = set(_HOP_BY_HOP | _CREDENTIALS)
+    dropped = set(HOP_BY_HOP | _CREDENTIALS)
     for name, value in lowered:
         if name == b"connection":
             dropped.update(

@@ -131,12 +131,21 @@ class Rig:
 class Client:
     def __init__(self, rig, sandbox, network):
         self._rig, self.id = rig, sandbox
-        self.link = rig.run(rig.egress.attach(sandbox, rig.run(rig.egress.seal(network))))
+        self.stored = rig.run(rig.egress.seal(network))
+        self.link = rig.run(rig.egress.attach(sandbox, self.stored))
         self.netns = plug_in(self.link.namespace)
         self._sockets = []
 
     def update(self, **network):
         self._rig.call(self._rig.egress.update, self.id, self._rig.run(self._rig.egress.seal(network)))
+
+    def replace(self, **network):
+        """As the route does it."""
+
+        async def store(value):
+            self.stored = value
+
+        self._rig.run(self._rig.egress.replace(self.id, network, self.stored, store))
 
     def query(self, name, kind="A", server=GATEWAY_ADDRESS, tcp=False, **more):
         query = dns.message.make_query(name, kind, **more)

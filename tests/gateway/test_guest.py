@@ -220,12 +220,17 @@ def test_policy_follows_a_fork_and_is_not_rolled_back(node, fresh):
         output = node.client.run(one, "curl -sS http://allowed.test/ http://forbidden.test/")
         assert output.startswith('hello from allowed.test\nEgress rule "not in allowOut"')
     node.client.kill(child.id)
+    for one, events in ((sandbox.sandbox_id, ["create", "update", "rollback"]), (child.id, ["fork"])):
+        lines = node.client.request("GET", f"/sandboxes/{one}/audit?action=change")
+        assert [line["event"] for line in lines] == events
+        assert lines[-1]["network"] == {"allowOut": ["allowed.test"]}
 
 
 def test_a_grant_made_during_a_pause_applies_to_the_retry(node, fresh, world):
     sandbox = fresh()
     rules = [{"name": "deploys", "action": "ask", "hosts": ["api.test"]}]
     node.client.request("PUT", f"/sandboxes/{sandbox.sandbox_id}/network", {"egressRules": rules})
+    sandbox.update_network({"allow_out": ["api.test", "allowed.test"]})
     command = (
         "curl -sS --retry 3 --retry-all-errors --keepalive-time 1 -X POST http://api.test/deploy >/tmp/out"
     )
@@ -238,6 +243,8 @@ def test_a_grant_made_during_a_pause_applies_to_the_retry(node, fresh, world):
     resumed = node.connect(sandbox.sandbox_id)
     eventually(lambda: resumed.files.read("/tmp/out") == "hello from api.test\n")
     assert len(world.requests) == 1
+    lines = node.client.request("GET", f"/sandboxes/{sandbox.sandbox_id}/audit?action=change")
+    assert [line["event"] for line in lines] == ["create", "update", "update", "resume"]
 
 
 def test_secrets_through_the_sdk_and_the_command(node, sandbox, world):

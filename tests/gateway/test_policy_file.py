@@ -63,9 +63,12 @@ def test_other_spellings_read_the_same(tmp_path, data):
         ("version = 1\n[limits]\nconnections = 0", "line 2: limits, connections: expected a whole number"),
         ('version = 1\n[upstream]\nca_file = "policy.toml"', "holds no PEM certificate"),
         ("version = 1\na = " + "[" * 5000, "nested too deeply"),
+        (TEXT.encode("utf-16-le"), "as UTF-16 and UTF-32 do"),
+        (RULE + "action = \u201callow\u201d", "U+201C LEFT DOUBLE QUOTATION MARK"),
+        ("version\u00a0= 1", "U+00A0 NO-BREAK SPACE"),
         ("#" * (2 << 20), "larger than 1 MiB"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_wrong_file_is_refused_with_the_place_and_the_cause(tmp_path, data, message):
     with pytest.raises(InvalidPolicy, match=f"policy.toml: .*{re.escape(message)}"):

@@ -122,10 +122,11 @@ def test_a_sandbox_without_internet_access_fails_at_once(rig, world):
 
 
 def test_the_operator_bounds_what_a_sandbox_is_granted(rig, world):
-    rig.set_policy('[[bounds]]\naction = "allow"\nhosts = ["allowed.test"]\nmethods = ["GET"]')
     passthrough = [{"action": "allow", "hosts": ["allowed.test"], "passthrough": True}]
-    for network in ({}, {"allowOut": ["0.0.0.0/0", "forbidden.test"]}, {"egressRules": passthrough}):
-        client = rig.client(**network)
+    networks = {}, {"allowOut": ["0.0.0.0/0", "forbidden.test"]}, {"egressRules": passthrough}
+    clients = [rig.client(**network) for network in networks]
+    rig.set_policy('[[bounds]]\naction = "allow"\nhosts = ["allowed.test"]\nmethods = ["GET"]')
+    for client in clients:
         assert client.https("allowed.test").status == 200
         assert client.https("allowed.test", method="POST").rule == "bounds"
         assert client.https("forbidden.test").status == 403

@@ -66,6 +66,7 @@ def test_values_live_in_aws_and_follow_changes_made_there(aws, make_rig, world, 
     aws("put_secret_value", SecretId=entry["ARN"], SecretString="x\r\nX-Added: 1")
     assert b"holds a line break" in client.https("api.test").body
     assert [seen.headers["Authorization"] for seen in world.requests] == ["rotated"]
+    assert rig.api("GET", "/audit").json()[-1]["event"] == "rotate"
     rig.api("DELETE", "/secrets/token")
     assert aws("list_secrets")["SecretList"] == []
 

@@ -1,0 +1,87 @@
+"""A full disk, or one damaged or stray record, harms only what it must."""
+
+import asyncio
+
+from lifecycle.egress import audit
+from snapstore.errors import NoSpace
+from tests.gateway.rig import eventually, injecting, read_reply, send
+
+
+def damage(store, prefix, value=b"\0garbage"):
+    record = store.records.list(prefix)[0]
+    store.records.put(record.name, value, expect=record.version)
+
+
+def test_a_damaged_batch_hides_no_other_and_strays_are_left_alone(store):
+    async def scenario():
+        log = audit.AuditLog(store, "node")
+        for number in range(2):
+            log.add("s", {"action": "allow", "number": number})
+            await log.flush()
+        store.records.put("audit/s/.DS_Store", b"", expect=None)
+        for value in (b"\0garbage", b'{"format": 1}\n{"cut sho'):
+            damage(store, "audit/s/1", value)
+            (lost, kept), _ = await log.read("s", None, 10, "allow")
+            assert (lost["kind"], kept["number"]) == ("damage", 1)
+        await log.sweep(9e9)
+        assert store.records.names("audit/") == ["audit/s/.DS_Store"]
+
+    asyncio.run(scenario())
+
+
+def test_lines_that_a_full_store_would_not_take_outlive_a_restart(store, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise NoSpace("the disk is full")
+
+    async def scenario():
+        first, second, third = (audit.AuditLog(store, "node") for _ in range(3))
+        with monkeypatch.context() as outage:
+            outage.setattr(type(store.records), "put", full)
+            first.add("s", {"number": 1})
+            await first.flush()
+            first.add("s", {"number": 2})
+            first.save_unwritten(tmp_path / "left")
+            await second.load_unwritten(tmp_path / "left")
+        (tmp_path / "left/.nfs0001").touch()
+        await third.load_unwritten(tmp_path / "left")
+        assert [line["number"] for line in (await third.read("s", None, 10))[0]] == [1, 2]
+        assert [path.name for path in (tmp_path / "left").iterdir()] == [".nfs0001"]
+
+    asyncio.run(scenario())
+
+
+def test_one_guest_cannot_fill_the_store_with_its_log(store):
+    log = audit.AuditLog(store, "node")
+    log.mib_per_hour = 1
+    assert sum(log.add("greedy", {"path": "x" * 100_000}) for _ in range(30)) == 10
+    assert log.add("other", {"path": "x" * 100_000})
+
+
+def test_a_damaged_secret_blocks_no_other_and_can_be_replaced(rig):
+    rig.secret("token", "value")
+    damage(rig.store, "secrets/")
+    rig.secret("other", "value")
+    rig.store.records.put("secrets/.DS_Store", b"", expect=None)
+    assert [one["name"] for one in rig.api("GET", "/secrets").json()] == ["other"]
+    client = rig.client(rules=injecting("api.test", "${e2b.secrets.token}"))
+    assert b"delete the secret and set it again" in client.https("api.test").body
+    assert rig.api("DELETE", "/secrets/token").status_code == 204
+    rig.secret("token", "value")
+    assert client.https("api.test").status == 200
+
+
+def test_a_damaged_question_is_asked_again(rig):
+    client = rig.client(egressRules=[{"action": "ask", "hosts": ["api.test"]}])
+    rig.store.records.put(f"approvals/{client.id}/.DS_Store", b"", expect=None)
+    held = client.tls("api.test")
+    send(held, "api.test")
+    (question,) = eventually(lambda: rig.api("GET", "/approvals").json())
+    damage(rig.store, f"approvals/{client.id}/{question['approvalID']}")
+    eventually(lambda: rig.api("GET", "/approvals").json())
+    rig.api("POST", f"/approvals/{question['approvalID']}", json={"decision": "sandbox"}).raise_for_status()
+    assert read_reply(held).status == 200
+
+
+def test_nodes_agree_on_a_successor_to_a_damaged_authority(rig, make_rig):
+    damage(rig.store, "egress/authorities/")
+    assert make_rig().egress.ca_pem == make_rig().egress.ca_pem != rig.egress.ca_pem
