@@ -7,11 +7,14 @@ with Client("http://127.0.0.1:8990", key) as client:
 
 import base64
 import contextlib
+import functools
 import json
+import logging
 import os
 import struct
+import threading
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self
@@ -24,6 +27,7 @@ __all__ = ["Access", "ApiError", "Checkpoint", "Client", "RolledBack"]
 DEFAULT_URL = "http://127.0.0.1:8990"
 _FRAME = struct.Struct(">BI")
 _LAST_FRAME = 2
+_INPUT_BYTES = 1 << 20
 
 
 class ApiError(Exception):
@@ -47,6 +51,10 @@ class Checkpoint:
     memory: bool
     new_bytes: int
     frozen_s: float
+    agent_answered: bool = True
+    """False if the guest was hung or had stopped when this was cut."""
+    recovered_from: str | None = None
+    """Of a checkpoint just made: the one that its sandbox last fell back to."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,8 @@ def _checkpoint(shown: Mapping[str, Any]) -> Checkpoint:
         memory=shown["memory"],
         new_bytes=shown["newBytes"],
         frozen_s=shown["frozenSeconds"],
+        agent_answered=shown.get("agentAnswered", True),
+        recovered_from=shown.get("recoveredFrom"),
     )
 
 
@@ -96,12 +106,27 @@ def _path(sandbox_id: str, rest: str = "") -> str:
 
 
 class Client:
-    def __init__(self, url: str | None = None, key: str | None = None, timeout_s: float = 300) -> None:
-        """By default from SNAPBOX_URL and SNAPBOX_API_KEY, or else the SDK's E2B_API_URL and E2B_API_KEY."""
-        variable = os.environ.get
+    def __init__(
+        self,
+        url: str | None = None,
+        key: str | None = None,
+        timeout_s: float = 300,
+        *,
+        on_notice: Callable[[str], object] | None = None,
+    ) -> None:
+        """By default from SNAPBOX_URL and SNAPBOX_API_KEY, or else the SDK's E2B_API_URL and E2B_API_KEY.
+
+        `on_notice` gets what the service warns of beside a success, such as lost work; or it is logged.
+        """
+
+        def variable(name: str) -> str:
+            # A file of settings that was saved on Windows leaves a carriage return on each value.
+            return os.environ.get(name, "").strip()
+
+        self._on_notice = on_notice or functools.partial(logging.getLogger(__name__).warning, "%s")
         self.url = (url or variable("SNAPBOX_URL") or variable("E2B_API_URL") or DEFAULT_URL).rstrip("/")
         # A key meant for E2B's cloud goes only to the address that it was set beside.
-        beside = (variable("E2B_API_URL") or "").rstrip("/") == self.url
+        beside = variable("E2B_API_URL").rstrip("/") == self.url
         key = key or variable("SNAPBOX_API_KEY") or (variable("E2B_API_KEY") if beside else None)
         if not key or not (key.isascii() and key.isprintable()):
             raise ApiError(401, "no usable key: set SNAPBOX_API_KEY to the one that `snapbox serve` has")
@@ -117,7 +142,7 @@ class Client:
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
-        return cls(args.url, args.key)
+        return cls(args.url, args.key, on_notice=getattr(args, "on_notice", None))
 
     def __enter__(self) -> Self:
         return self
@@ -140,6 +165,8 @@ class Client:
                     except (ValueError, KeyError, TypeError):
                         message = f"{self.url} answered {reply.status_code}: {reply.text[:200]}"
                     raise ApiError(reply.status_code, message)
+                for notice in reply.headers.get_list("Snapbox-Notice"):
+                    self._on_notice(notice)
                 yield reply
         except httpx.ConnectError as error:
             raise ApiError(0, f"cannot reach {self.url} ({error}); is `snapbox serve` running?") from None
@@ -224,10 +251,14 @@ class Client:
         user: str | None = None,
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
+        stdin: Iterable[bytes] | None = None,
     ) -> int:
-        """Run a program, passing on its "stdout" and "stderr" as they come. Returns its exit code."""
+        """Run a program, passing on its "stdout" and "stderr" as they come. Returns its exit code.
+
+        `stdin` is read on another thread. If it cannot be passed on whole, the program is killed.
+        """
         process = {"cmd": argv[0], "args": argv[1:], "envs": dict(env or {}), **({"cwd": cwd} if cwd else {})}
-        message = json.dumps({"process": process, "stdin": False}).encode()
+        message = json.dumps({"process": process, "stdin": stdin is not None}).encode()
         headers = {
             "Content-Type": "application/connect+json",
             "E2b-Sandbox-Id": sandbox.id,
@@ -236,6 +267,7 @@ class Client:
         if user is not None:
             headers["Authorization"] = "Basic " + base64.b64encode(os.fsencode(f"{user}:")).decode()
         body = _FRAME.pack(0, len(message)) + message
+        failures: list[Exception] = []
         with self.stream(
             "POST", "/process.Process/Start", content=body, headers=headers, timeout=None
         ) as reply:
@@ -243,11 +275,38 @@ class Client:
                 if flags & _LAST_FRAME and "error" in frame:
                     raise ApiError(502, frame["error"]["message"])
                 event = frame.get("event", {})
+                if "start" in event and stdin is not None:
+                    feeding = (sandbox, event["start"]["pid"], stdin, failures)
+                    threading.Thread(target=self._feed, args=feeding, daemon=True).start()
                 for name, data in event.get("data", {}).items():
                     on_output(name, base64.b64decode(data))
+                if "end" in event and failures:
+                    raise ApiError(0, f"the command did not get all of its input: {failures[0]}")
                 if "end" in event:
                     return int(event["end"].get("exitCode", 0))
         raise ApiError(502, "the command's output ended before the command did")
+
+    def _feed(self, sandbox: Access, pid: int, stdin: Iterable[bytes], failures: list[Exception]) -> None:
+        def call(verb: str, **fields: object) -> bool:
+            """False if the process has ended, or has closed its input."""
+            headers = {"E2b-Sandbox-Id": sandbox.id, "X-Access-Token": sandbox.token}
+            message = {"process": {"pid": pid}, **fields}
+            reply = self._http.post(f"/process.Process/{verb}", json=message, headers=headers, timeout=None)
+            if not reply.is_success and reply.json().get("code") not in ("not_found", "failed_precondition"):
+                raise ApiError(reply.status_code, reply.json()["message"])
+            return reply.is_success
+
+        try:
+            for chunk in stdin:
+                for start in range(0, len(chunk), _INPUT_BYTES):
+                    data = base64.b64encode(chunk[start : start + _INPUT_BYTES]).decode()
+                    if not call("SendInput", input={"stdin": data}):
+                        return
+            call("CloseStdin")
+        except Exception as error:
+            failures.append(error)
+            with contextlib.suppress(Exception):
+                call("SendSignal", signal="SIGNAL_SIGKILL")
 
     def run(self, sandbox: Access, command: str) -> str:
         """The output of a shell command that must succeed."""

@@ -34,6 +34,16 @@ class GuestUnresponsive(WrongState):
     error_code = "sandbox_snapshot_guest_agent_unresponsive"
 
 
+class Recovered(ServiceError):
+    """The sandbox fell back to a checkpoint without its caller's knowledge. This is said once.
+
+    It is not 409, which the SDK takes for "already paused".
+    """
+
+    status = 412
+    error_code = "sandbox_recovered"
+
+
 class TooLarge(ServiceError):
     status = 413
 
@@ -74,3 +84,7 @@ class Busy(ServiceError):
 
 class Building(Busy):
     """A built-in template is being built on its first use."""
+
+
+class DiskFull(ServiceError):
+    status = 507

@@ -32,8 +32,9 @@ spec:
           args:
             - serve
             - --state-dir=/var/lib/snapbox/node
-            - --host=0.0.0.0
-            - --advertise=http://$(POD_IP):8990
+            # Both of these fit a pod with an IPv4 address as well as one with IPv6.
+            - --host=[::]
+            - --advertise=http://[$(POD_IP)]:8990
             - --vmm=$(SNAPBOX_VMM)
             - --policy=/etc/snapbox/policy.toml
           env:

@@ -1,6 +1,7 @@
 """The ASGI application: traffic for guests in front, the control plane behind."""
 
 import re
+from collections import Counter
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Query, Request, Response
@@ -15,6 +16,7 @@ from lifecycle.api.dispatch import Dispatch
 from lifecycle.api.history_routes import history_routes
 from lifecycle.api.peers import HELLO_PATH, Peers
 from lifecycle.api.sandbox_routes import sandbox_routes
+from lifecycle.api.signers import SIGNER_PATH, Signers
 from lifecycle.api.template_routes import template_routes
 from lifecycle.api.traffic import Traffic
 from lifecycle.control import meters
@@ -58,6 +60,13 @@ async def _refuse_input(request: Request, error: Exception) -> Response:
     raise BadRequest("; ".join(causes))
 
 
+async def _refuse_unknown_query(request: Request) -> None:
+    """A filter that is misspelt would otherwise match everything."""
+    known = {parameter.alias for parameter in request.scope["route"].dependant.query_params}
+    if unknown := sorted(request.query_params.keys() - known):
+        raise BadRequest(f"the query parameter {unknown[0][:100]!r} is not supported")
+
+
 def make_app(node: Node, origins: Origins, peers: Peers) -> ASGIApp:
     app = FastAPI(
         title="snapbox",
@@ -66,20 +75,25 @@ def make_app(node: Node, origins: Origins, peers: Peers) -> ASGIApp:
         redirect_slashes=False,
     )
     # Dispatch checks the key. This only tells OpenAPI about it.
-    keyed = [Depends(APIKeyHeader(name="X-API-Key", auto_error=False))]
+    keyed = [Depends(APIKeyHeader(name="X-API-Key", auto_error=False)), Depends(_refuse_unknown_query)]
+    signers = Signers(node, peers)
     for routes in (sandbox_routes, history_routes, template_routes):
         app.include_router(routes(node, origins), dependencies=keyed)
     app.include_router(node.egress.router, dependencies=keyed)
 
     @app.get("/health", tags=["node"])
     async def health() -> JSONResponse:
-        """503 while the node drains, or cannot renew its lease."""
-        status = "draining" if node.leases.draining else "ok" if node.leases.held else "no lease"
+        """503 while the node drains, cannot renew its lease, or has too little room on its disk."""
+        disk = node.room.disk
+        faults = {"draining": node.leases.draining, "no lease": not node.leases.held, "disk full": disk.low}
+        status = next((fault for fault, holds in faults.items() if holds), "ok")
         body = {
             "status": status,
             "node": node.leases.node,
             "vmm": node.host.driver.name,
             "running": len(node.running),
+            "warnings": Counter(name for running in node.running.values() for name in running.warnings),
+            "diskFreeBytes": disk.free_bytes(),
             "peers": len(node.leases.peers),
             "network": node.egress.unavailable or "ok",
         }
@@ -93,7 +107,11 @@ def make_app(node: Node, origins: Origins, peers: Peers) -> ASGIApp:
     async def hello(nonce: Annotated[str, Query(max_length=64)]) -> PlainTextResponse:
         return PlainTextResponse(peers.answer_hello(nonce))
 
+    @app.get(SIGNER_PATH, include_in_schema=False)
+    async def signer(method: str, query: str) -> PlainTextResponse:
+        return PlainTextResponse(await signers.known_here(method, query.encode("latin-1", "replace")) or "")
+
     app.add_exception_handler(HTTPException, _refuse_route)
     app.add_exception_handler(RequestValidationError, _refuse_input)
     app.add_middleware(Dispatch, key=node.settings.key, peers=peers)
-    return Traffic(app, node, peers)
+    return Traffic(app, node, peers, signers)

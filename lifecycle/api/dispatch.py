@@ -8,7 +8,7 @@ import time
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lifecycle.api.failures import Failure, failure_of, may_repeat
-from lifecycle.api.peers import HELLO_PATH, Interrupted, Peers, Unreachable, header
+from lifecycle.api.peers import HELLO_PATH, CallerLeft, Interrupted, Peers, Unreachable, header
 from lifecycle.control import meters
 from lifecycle.control.node import Elsewhere, Raced
 from lifecycle.errors import Busy, TooLarge, Unauthorized
@@ -91,6 +91,9 @@ async def _read_body(receive: Receive) -> bytes:
     body = bytearray()
     while True:
         message = await receive()
+        if message["type"] == "http.disconnect":
+            # Or half a request would be taken for one without options.
+            raise CallerLeft
         body += message.get("body", b"")
         if len(body) > MAX_BODY_BYTES:
             raise TooLarge(f"a request's body may hold at most {MAX_BODY_BYTES} bytes")

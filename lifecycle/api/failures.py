@@ -5,10 +5,12 @@ import logging
 import re
 from typing import Any, NamedTuple
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from lifecycle import errors
+from lifecycle.api.peers import CallerLeft
 from lifecycle.channel import ChannelError
 from lifecycle.images.errors import ImageError
 from lifecycle.machine import Incompatible
@@ -65,6 +67,8 @@ def failure_of(error: BaseException) -> Failure:
     if isinstance(error, errors.ServiceError):
         retry_after_s = 5 if isinstance(error, errors.Building) else None
         return Failure(error.status, str(error), error.error_code, retry_after_s)
+    if isinstance(error, CallerLeft | ClientDisconnect):
+        return Failure(499, "the caller closed its connection")
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return Failure(507, f"this node's disk is full: {error}")
     if isinstance(error, engine.Unavailable):

@@ -44,6 +44,25 @@ class Interrupted(Exception):
     """The other node may have acted on the request, but its answer never began."""
 
 
+class CallerLeft(Exception):
+    """The caller closed its connection before the answer began."""
+
+
+def _in_words(error: Exception) -> str:
+    """Most of httpx's errors have no text of their own."""
+    if isinstance(error, httpx.TimeoutException | TimeoutError):
+        return "the connection timed out"
+    if isinstance(error, httpx.ConnectError):
+        return "no connection could be made"
+    if isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
+        return "it closed the connection, so it has probably stopped"
+    return str(error) or "the connection failed"
+
+
+def _unreachable(peer: Lease, error: Exception) -> Unreachable:
+    return Unreachable(f"the node at {peer.url} does not answer: {_in_words(error)}")
+
+
 def header(scope: Scope, name: bytes) -> bytes | None:
     return next((value for key, value in scope["headers"] if key == name), None)
 
@@ -99,7 +118,7 @@ class Peers:
                 peer.url + HELLO_PATH, params={"nonce": nonce}, timeout=HELLO_TIMEOUT_S
             )
         except httpx.HTTPError as error:
-            raise Unreachable(f"the node at {peer.url} does not answer ({error!r})") from None
+            raise _unreachable(peer, error) from None
         node, _, proof = reply.content.partition(b" ")
         if node != peer.node.encode():
             raise Unreachable(f"what answers at {peer.url} is not node {peer.node}; check its --advertise")
@@ -107,6 +126,18 @@ class Peers:
             raise Busy(f"the node at {peer.url} has another key; all nodes need one SNAPBOX_API_KEY")
         self._greeted = {node: until for node, until in self._greeted.items() if until > now}
         self._greeted[peer.node] = now + HELLO_LASTS_S
+
+    async def ask(self, peer: Lease, path: str, query: str) -> str:
+        """The text that one of the cluster's own routes gives, or none if the node does not answer."""
+        scope = {"raw_path": path.encode(), "query_string": query.encode()}
+        with contextlib.suppress(Unreachable, Busy, httpx.HTTPError, httpx.InvalidURL):
+            await self._greet(peer)
+            headers = [(PEER_HEADER, self._signature(scope, peer.node, 1))]
+            reply = await self._http.get(
+                f"{peer.url}{path}?{query}", headers=headers, timeout=HELLO_TIMEOUT_S
+            )
+            return reply.text if reply.is_success else ""
+        return ""
 
     async def forward(self, peer: Lease, scope: Scope, receive: Receive, send: Send, hops: int) -> None:
         """Raises only while nothing has been sent to the caller."""
@@ -137,7 +168,7 @@ class Peers:
             while not body_read.is_set():
                 message = await receive()
                 if message["type"] == "http.disconnect":
-                    raise httpx.WriteError("the caller left")
+                    raise CallerLeft
                 if not message.get("more_body"):
                     body_read.set()
                 yield message.get("body", b"")
@@ -146,6 +177,8 @@ class Peers:
             await body_read.wait()
             while (await receive())["type"] != "http.disconnect":
                 pass
+            if not answering.is_set():
+                raise CallerLeft
 
         async def exchange() -> None:
             has_body = header(scope, b"transfer-encoding") or header(scope, b"content-length")
@@ -168,17 +201,20 @@ class Peers:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
                 await send({"type": "http.response.body"})
 
-        why = "it stopped answering"
+        why = "it has lost its lease"
         try:
             await _first_of([exchange(), caller_leaves(), self._await_death(peer)])
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise Unreachable(f"the node at {peer.url} does not answer ({error!r})") from None
+            raise _unreachable(peer, error) from None
         except httpx.HTTPError as error:
-            why = repr(error)
+            why = _in_words(error)
+        except CallerLeft:
+            if not answering.is_set():
+                raise
         # Once the answer has begun, returning with it unfinished makes the server cut the connection.
         if not answering.is_set():
             self._greeted.pop(peer.node, None)
-            raise Interrupted(f"the request reached the node at {peer.url}, but no answer came ({why})")
+            raise Interrupted(f"the request reached the node at {peer.url}, but no answer came: {why}")
 
     async def _relay_websocket(
         self, peer: Lease, scope: Scope, headers: Headers, receive: Receive, send: Send
@@ -206,7 +242,7 @@ class Peers:
             await send({"type": "websocket.http.response.body", "body": body})
             return
         except (OSError, websockets.WebSocketException) as error:
-            raise Unreachable(f"the node at {peer.url} does not answer ({error!r})") from None
+            raise _unreachable(peer, error) from None
         async with upstream:
             await send({"type": "websocket.accept", "subprotocol": upstream.subprotocol})
             with contextlib.suppress(OSError, websockets.ConnectionClosed):

@@ -1,6 +1,7 @@
 """E2B's routes for sandboxes."""
 
 from datetime import UTC, datetime
+from operator import itemgetter
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -9,16 +10,23 @@ from fastapi import APIRouter, Header, Query, Response
 from lifecycle import envd
 from lifecycle.api import bodies, views
 from lifecycle.api.views import Json
-from lifecycle.control import operations, supervisor
+from lifecycle.control import operations, watchdog
 from lifecycle.control.node import Node
 from lifecycle.control.origins import Origins, full_name
 from lifecycle.control.records import Checkpoint, Ingress, Options, Origin, Sandbox
+from lifecycle.control.registry import Stored
 from lifecycle.control.running import Running
 from lifecycle.control.states import State
 from lifecycle.errors import BadRequest, Missing, NotSupported
 
 MAX_PAGE = 100
 VISIBLE = (State.RUNNING, State.PAUSED)
+
+Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=255)]
+
+
+def idempotency(key: str | None, body: bodies.Body) -> operations.Idempotency | None:
+    return operations.Idempotency(key, repr(body).encode()) if key else None
 
 
 async def _options(node: Node, body: bodies.Create) -> Options:
@@ -57,9 +65,7 @@ def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
 
     @router.post("/sandboxes", status_code=201, include_in_schema=False)
     @router.post("/v2/sandboxes", status_code=201)
-    async def create(
-        body: bodies.Create, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
-    ) -> Json:
+    async def create(body: bodies.Create, key: Key = None) -> Json:
         """Start a sandbox from a template or a snapshot."""
 
         async def source(unusable: str | None) -> tuple[Checkpoint, Origin]:
@@ -68,7 +74,7 @@ def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
             return point, origin.model_copy(update={"env": origin.env | (body.env_vars or {})})
 
         options = await _options(node, body)
-        once = operations.Idempotency(idempotency_key, repr(body).encode()) if idempotency_key else None
+        once = idempotency(key, body)
         return views.access(node, await operations.create(node, source, options, body.timeout, once))
 
     @router.get("/v2/sandboxes")
@@ -82,32 +88,29 @@ def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
         limit: Annotated[int, Query(ge=1)] = MAX_PAGE,
         next_token: Annotated[str | None, Query(alias="nextToken")] = None,
     ) -> list[Json]:
-        """The sandboxes of every node, at most 100 a page."""
+        """The sandboxes of every node, at most 100 a page. `killed` finds those that left checkpoints."""
         states = {part for given in state or VISIBLE for part in given.split(",")}
-        if not states <= set(VISIBLE):
-            raise BadRequest("state is running, paused, or both with a comma between")
-        wanted = {unquote(key): unquote(value) for key, value in parse_qsl(metadata, keep_blank_values=True)}
+        if not states <= {*VISIBLE, State.KILLED}:
+            raise BadRequest("state is running, paused or killed, or several with commas between")
+        wanted = {
+            (unquote(key), unquote(value)) for key, value in parse_qsl(metadata, keep_blank_values=True)
+        }
         since = started_after.replace(tzinfo=started_after.tzinfo or UTC).timestamp() if started_after else 0
 
-        def matches(record: Sandbox) -> bool:
-            return (
-                record.state in states
-                and not record.gone
-                and wanted.items() <= views.metadata(record).items()
+        def listed(stored: Stored[Sandbox]) -> tuple[tuple[float, str], Json] | None:
+            record = stored.record
+            matches = (
+                views.state(record) in states
+                and (not record.gone or record.retained)
+                and wanted <= views.metadata(node, record).items()
                 and (template is None or record.origin.template in (template, full_name(template)))
                 and round(record.started_at, 6) >= since
             )
+            return ((record.started_at, record.id), views.listed(node, record)) if matches else None
 
-        records = [record for record, _ in (await node.sandboxes.all()).values() if matches(record)]
-        shown = views.page(
-            records,
-            lambda r: (r.started_at, r.id),
-            response,
-            min(limit, MAX_PAGE),
-            next_token,
-            order == "desc",
-        )
-        return [views.listed(node, record) for record in shown]
+        found = (await node.sandboxes.select(listed)).values()
+        shown = views.page(found, itemgetter(0), response, min(limit, MAX_PAGE), next_token, order == "desc")
+        return [entry for _, entry in shown]
 
     @router.get("/sandboxes/{sandbox_id}")
     async def get(sandbox_id: str) -> Json:
@@ -118,8 +121,8 @@ def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
 
     @router.delete("/sandboxes/{sandbox_id}", status_code=204)
     async def kill(sandbox_id: str) -> None:
-        """End a sandbox and release its checkpoints. Its forks and snapshots stay."""
-        async with node.hold(sandbox_id) as held:
+        """End a sandbox and release its checkpoints. Retained ones, forks and snapshots stay."""
+        async with node.hold(sandbox_id, ended=True) as held:
             await operations.kill(node, held)
 
     @router.post("/sandboxes/{sandbox_id}/connect", include_in_schema=False)
@@ -129,16 +132,18 @@ def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
         body = body or bodies.Connect()
         async with node.hold(sandbox_id) as held:
             operations.check_shape(held.record.origin, body.cpu_count, body.memory_mb)
-            record, started = await operations.connect(node, held, body.timeout, body.memory)
+            record, started, notices = await operations.connect(node, held, body.timeout, body.memory)
+        views.notify(response, notices)
         response.status_code = 201 if started else 200
         return views.access(node, record)
 
     @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
-    async def pause(sandbox_id: str, body: bodies.Pause | None = None) -> None:
+    async def pause(sandbox_id: str, response: Response, body: bodies.Pause | None = None) -> None:
         """Answers once memory, processes and disk are durable."""
         body = body or bodies.Pause()
         async with node.hold(sandbox_id) as held:
-            await operations.pause(node, held, body.memory, body.require_healthy_guest)
+            record = await operations.pause_for_caller(node, held, body.memory, body.require_healthy_guest)
+        views.notify(response, record.warnings.values())
 
     @router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
     async def set_timeout(sandbox_id: str, body: bodies.SetTimeout) -> None:
@@ -165,8 +170,8 @@ def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
                 if not isinstance(held, Running):
                     return []
                 running = held
-        if node.steady(running):
-            await supervisor.sample(running)
+        if node.steady(running) and not running.obstacle:
+            await watchdog.sample(running)
         return [
             sample
             for sample in running.samples

@@ -76,7 +76,13 @@ async def serve(
             timeout_graceful_shutdown=2,
         )
     )
-    await node.start()
+    starting, interrupted = asyncio.ensure_future(node.start()), asyncio.ensure_future(stopping.wait())
+    await asyncio.wait([starting, interrupted], return_when=asyncio.FIRST_COMPLETED)
+    if not starting.done():
+        log.warning("stopped while it was starting")
+        return True
+    interrupted.cancel()
+    starting.result()
     supervisor.start()
     background = Tasks()
     background.spawn(Upkeep(node, origins).keep_running(), "upkeep")

@@ -1,6 +1,7 @@
 """Routes for templates. A build runs on a node, so that its snapshot fits that node's VMM."""
 
 import asyncio
+import contextlib
 import json
 import shutil
 import time
@@ -40,21 +41,26 @@ def template_routes(node: Node, origins: Origins) -> APIRouter:
             raise BadRequest(f"this node has no upload {upload_id}; a build uses each upload up")
         return None if upload_id is None else uploads / upload_id
 
+    def remove_stale(spared: set[Path]) -> None:
+        for path in set(uploads.iterdir()) - spared:
+            with contextlib.suppress(OSError):
+                if path.stat().st_mtime < time.time() - UPLOAD_LASTS_S:
+                    path.unlink()
+
     @router.post("/uploads", status_code=201)
     async def upload(request: Request) -> Json:
         """Take a tarball or a kernel for one build on this node, within the hour."""
-        for stale in set(uploads.iterdir()) - in_use:
-            if stale.stat().st_mtime < time.time() - UPLOAD_LASTS_S:
-                stale.unlink()
+        await asyncio.to_thread(remove_stale, set(in_use))
         path = uploads / new_id()
         try:
             with path.open("wb") as file:
                 async for chunk in request.stream():
                     if file.tell() + len(chunk) > MAX_UPLOAD_BYTES:
                         raise TooLarge(f"an upload may hold at most {MAX_UPLOAD_BYTES >> 30} GiB")
+                    node.room.disk.require(share=1.5)
                     await asyncio.to_thread(file.write, chunk)
         except BaseException:
-            path.unlink(missing_ok=True)
+            await asyncio.to_thread(path.unlink, missing_ok=True)
             raise
         return {"uploadID": path.name}
 
@@ -62,6 +68,7 @@ def template_routes(node: Node, origins: Origins) -> APIRouter:
     async def build(name: str, body: bodies.Build) -> JsonLines:
         """Build a template. Answers lines of JSON: each `progress`, then `template` or `error`."""
         await origins.check_template_name(name)
+        node.room.disk.require(share=1)
         tarball, kernel = uploaded(body.tarball), uploaded(body.kernel)
         files = {path for path in (tarball, kernel) if path is not None}
         recipe = Recipe(
@@ -93,7 +100,7 @@ def template_routes(node: Node, origins: Origins) -> APIRouter:
                 lines.put_nowait({"error": failure_of(error).body()})
             finally:
                 for path in files:
-                    path.unlink(missing_ok=True)
+                    await asyncio.to_thread(path.unlink, missing_ok=True)
                 in_use.difference_update(files)
 
         async def stream() -> AsyncIterator[str]:

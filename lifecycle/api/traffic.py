@@ -13,6 +13,7 @@ from lifecycle import envd
 from lifecycle.api.dispatch import FAILOVER_PATIENCE_S, RETRY_PAUSE_S
 from lifecycle.api.failures import failure_of
 from lifecycle.api.peers import Interrupted, Peers, Unreachable, header
+from lifecycle.api.signers import Signers
 from lifecycle.control import operations
 from lifecycle.control.node import Elsewhere, Node, Raced
 from lifecycle.control.records import Lease, Sandbox
@@ -22,7 +23,6 @@ from lifecycle.errors import BadRequest, Busy, Forbidden, Missing, NotRunning, U
 
 ROUTE_LASTS_S = 2
 """A stale route costs one more hop, since the node that it names looks again."""
-LISTING_SPACING_S = 0.5
 
 _ID, _PORT = b"e2b-sandbox-id", b"e2b-sandbox-port"
 _TOKEN_HEADERS = (b"x-access-token", b"e2b-traffic-access-token")
@@ -43,15 +43,14 @@ class _Route(NamedTuple):
 class Traffic:
     """Stands in front of the control plane, and passes it what is addressed to no guest."""
 
-    def __init__(self, control: ASGIApp, node: Node, peers: Peers) -> None:
+    def __init__(self, control: ASGIApp, node: Node, peers: Peers, signers: Signers) -> None:
         self._control = control
         self._node = node
         self._peers = peers
         domain = re.escape((node.settings.domain or "").encode())
         self._host = re.compile(rb"([0-9]+)-([a-z0-9]+)\." + domain + rb"\.?(:[0-9]+)?") if domain else None
         self._routes: dict[str, _Route] = {}
-        self._listing = asyncio.Lock()
-        self._listed: tuple[float, list[Sandbox]] = (float("-inf"), [])
+        self._signers = signers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -90,7 +89,7 @@ class Traffic:
 
     async def _route(self, address: Address, scope: Scope, receive: Receive, send: Send) -> Running | None:
         """The sandbox, if it runs here. Otherwise another node has answered."""
-        sandbox_id = address.sandbox_id or await self._signer(scope)
+        sandbox_id = address.sandbox_id or await self._signers.find(scope)
         hops = self._peers.hops(scope)
         deadline = time.monotonic() + FAILOVER_PATIENCE_S
         while True:
@@ -118,6 +117,8 @@ class Traffic:
         running = node.running.get(sandbox_id)
         if running is not None:
             _admit(running.record, port, scope)
+            if running.obstacle and not running.halting:
+                raise Raced(running.obstacle)
             if node.steady(running):
                 return running
         elif cached and (route := self._routes.get(sandbox_id)) and now < route.until:
@@ -135,25 +136,6 @@ class Traffic:
             self._routes = {name: route for name, route in self._routes.items() if now < route.until}
             self._routes[sandbox_id] = _Route(record, elsewhere.peer, now + ROUTE_LASTS_S)
             return elsewhere.peer
-
-    async def _signer(self, scope: Scope) -> str:
-        for running in self._node.running.values():
-            if envd.signature_opens(scope, running.record.access_token):
-                return running.record.id
-        asked = time.monotonic()
-        # Anyone can send a signature, so callers share listings, and listings are spaced out.
-        async with self._listing:
-            if self._listed[0] < asked:
-                await asyncio.sleep(self._listed[0] + LISTING_SPACING_S - time.monotonic())
-                began = time.monotonic()
-                self._listed = (
-                    began,
-                    [stored.record for stored in (await self._node.sandboxes.all()).values()],
-                )
-        for record in self._listed[1]:
-            if envd.signature_opens(scope, record.access_token):
-                return record.id
-        raise Unauthorized("the URL's signature is wrong or has expired")
 
     def _stripped(self, scope: Scope, record: Sandbox, port: int) -> Scope:
         """No credential of ours enters a guest, under whatever header a caller has put it."""
@@ -180,8 +162,9 @@ def _holds(name: bytes, value: bytes, secrets: list[bytes]) -> bool:
 
 
 def _why_paused(record: Sandbox) -> str:
-    if record.interrupted and record.recovered_from == record.head:
-        return f"its VM ended, and it is paused at checkpoint {record.head}; connect to resume it"
+    if "ended" in record.warnings or (record.interrupted and record.recovered_from == record.head):
+        why = record.warnings.get("ended", "its VM ended")
+        return f"{why}, and it is paused at checkpoint {record.head}; connect to resume it"
     return "it is paused; connect to resume it"
 
 

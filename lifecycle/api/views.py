@@ -11,14 +11,14 @@ from fastapi import Response
 from lifecycle import envd
 from lifecycle.control.node import Node
 from lifecycle.control.records import Checkpoint, NamedSnapshot, Sandbox
+from lifecycle.control.states import State
 from lifecycle.errors import BadRequest
 from lifecycle.templates import Template
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
-RECOVERED_KEY = "snapbox.recoveredFrom"
-"""The SDK drops fields that it does not know, but shows metadata."""
+NOTICE_HEADER = "Snapbox-Notice"
 
 
 def moment(seconds: float | None) -> str | None:
@@ -44,20 +44,32 @@ def access(node: Node, record: Sandbox) -> Json:
     return _identity(node, record) | tokens
 
 
-def metadata(record: Sandbox) -> dict[str, str]:
-    return record.options.metadata | ({RECOVERED_KEY: record.recovered_from} if record.recovered_from else {})
+def metadata(node: Node, record: Sandbox) -> dict[str, str]:
+    """With the service's own keys, since the SDK drops fields that it does not know."""
+    running = node.running.get(record.id)
+    ours = {"recoveredFrom": record.recovered_from, **(running or record).warnings}
+    return record.options.metadata | {f"snapbox.{key}": text for key, text in ours.items() if text}
+
+
+def notify(response: Response, notices: Iterable[str | None]) -> None:
+    for notice in filter(None, notices):
+        response.headers.append(NOTICE_HEADER, notice.encode("unicode_escape").decode())
+
+
+def state(record: Sandbox) -> State:
+    return State.KILLED if record.gone else record.state
 
 
 def listed(node: Node, record: Sandbox) -> Json:
     owner = node.leases.peers.get(record.owner or "")
     return _identity(node, record) | {
-        "state": record.state.value,
+        "state": state(record).value,
         "startedAt": moment(record.started_at),
         "endAt": moment(record.paused_at or record.end_at),
         "cpuCount": record.origin.cpus,
         "memoryMB": record.origin.memory_mib,
         "diskSizeMB": record.origin.disk_mib,
-        "metadata": metadata(record),
+        "metadata": metadata(node, record),
         "pausedRetentionSeconds": record.options.paused_retention_s,
         "expiresAt": moment(record.expires_at),
         "envdUnresponsiveAtPause": record.unresponsive_at_pause,
@@ -94,6 +106,8 @@ def checkpoint(entry: Checkpoint, durable: bool, head: str) -> Json:
         "durable": durable,
         "head": entry.id == head,
         "memory": entry.memory,
+        "agentAnswered": entry.answered,
+        "diskSynced": entry.synced,
         "newBytes": entry.new_bytes,
         "frozenSeconds": entry.frozen_s,
     }

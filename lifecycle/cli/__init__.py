@@ -1,44 +1,36 @@
-"""The `snapbox` command."""
+"""The `snapbox` command. Its imports are inside `main`, so that Ctrl-C during them shows no traceback."""
 
-import argparse
 import os
 import sys
-from collections.abc import Sequence
 
-from lifecycle.cli import bench, demo, doctor, sandboxes, serve, templates, timetravel
-from lifecycle.cli.arguments import add_service_options
-from lifecycle.client import ApiError
-from lifecycle.egress.commands import add_commands as add_egress_commands
-from lifecycle.errors import ServiceError
-from snapstore.errors import SnapstoreError
-
-_EPILOG = """examples:
-  snapbox serve --store ./store --state-dir ./node
-  snapbox exec $(snapbox create) -- uname -a
-  snapbox demo
-
-Commands find the service by SNAPBOX_URL and SNAPBOX_API_KEY."""
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import argparse
+    from collections.abc import Sequence
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="snapbox",
-        description="Sandboxes for agents, behind E2B's API, with checkpoints, rollback and fork.",
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (serve, doctor, demo, bench, templates, sandboxes, timetravel):
-        module.add_commands(commands)
-    ours = set(commands.choices)
-    add_egress_commands(commands)
-    for name in commands.choices.keys() - ours:
-        add_service_options(commands.choices[name])
-    return parser
+def make_parser() -> "argparse.ArgumentParser":
+    from lifecycle.cli import parser
+
+    return parser.make_parser()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: "Sequence[str] | None" = None) -> int:
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: "Sequence[str] | None") -> int:
+    from lifecycle.cli.output import complain
+    from lifecycle.client import ApiError
+    from lifecycle.errors import ServiceError
+    from snapstore.errors import SnapstoreError
+
     args = make_parser().parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(args.run(args) or 0)
         sys.stdout.flush()
@@ -46,8 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ApiError, ServiceError, SnapstoreError, OSError) as error:
-        print(f"snapbox: {error}", file=sys.stderr)
+        complain(error)
         return 1
-    except KeyboardInterrupt:
-        return 130
     return status

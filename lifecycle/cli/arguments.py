@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -32,8 +33,8 @@ def add_client_command(commands: Commands, name: str, run: Run, summary: str) ->
 
 def add_service_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the service")
-    group.add_argument("--url", help=f"any node (default: $SNAPBOX_URL, or {DEFAULT_URL})")
-    group.add_argument("--key", help="the API key (default: $SNAPBOX_API_KEY)")
+    group.add_argument("--url", type=text, help=f"any node (default: $SNAPBOX_URL, or {DEFAULT_URL})")
+    group.add_argument("--key", type=text, help="the API key (default: $SNAPBOX_API_KEY)")
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -47,10 +48,17 @@ def add_vmm_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--firecracker", type=path, metavar="PATH", help="with its jailer beside it")
 
 
+def text(given: str) -> str:
+    """An empty argument is most often a variable that was not set, and must not mean the default."""
+    if not given.strip():
+        raise argparse.ArgumentTypeError("it cannot be empty")
+    return given.strip()
+
+
 def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("a path cannot be empty")
-    return Path(text).expanduser().absolute()
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def count(text: str) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lifecycle.cli import arguments
+from snapstore.cli.context import printable
 from snapstore.errors import NotAStore, SnapstoreError
 
 if TYPE_CHECKING:
@@ -19,7 +20,8 @@ def add_commands(commands: arguments.Commands) -> None:
     )
     parser.epilog = "Exits with 1 if no sandbox could run, or if the given store or policy is unusable."
     parser.add_argument("--firecracker", type=arguments.path, metavar="PATH")
-    parser.add_argument("--store", help="also check that this store answers")
+    parser.add_argument("--state-dir", type=arguments.path, metavar="DIR", help="also check this folder")
+    parser.add_argument("--store", type=arguments.text, help="also check that this store answers")
     parser.add_argument("--policy", type=arguments.path, metavar="FILE", help="also check this egress policy")
     arguments.add_json_option(parser)
 
@@ -43,23 +45,24 @@ def _store_check(location: str) -> "Check":
 
 def run(args: argparse.Namespace) -> int:
     from lifecycle.egress.doctor import checks as egress_checks
-    from lifecycle.vmm.checks import host_checks
+    from lifecycle.vmm.checks import host_checks, state_folder_check
 
     checks = [*host_checks(args.firecracker), *egress_checks(args.policy)]
+    if args.state_dir:
+        checks.append(state_folder_check(args.state_dir))
     if args.store:
         checks.append(_store_check(args.store))
     passed = {check.name: check.ok for check in checks}
-    usable = (passed["firecracker"] or passed["qemu"]) and all(
-        passed.get(name, True) for name in ("store", "policy", "secrets")
-    )
+    needed = ["store", "policy", "secrets", "state folder" if passed["firecracker"] else "qemu"]
+    usable = all(passed.get(name, True) for name in needed)
     if args.json:
         print(json.dumps([check._asdict() for check in checks]))
         return int(not usable)
     width = max(len(check.name) for check in checks)
     for check in checks:
-        print(f"{'ok' if check.ok else 'NO'}  {check.name:{width}}  {check.detail}")
+        print(f"{'ok' if check.ok else 'NO'}  {check.name:{width}}  {printable(check.detail)}")
         if not check.ok:
-            print(f"    {'':{width}}  fix: {check.fix}")
+            print(f"    {'':{width}}  fix: {printable(check.fix)}")
     if not usable:
         print("\nSandboxes cannot run until that is fixed.")
     elif passed["firecracker"]:

@@ -1,14 +1,17 @@
 """`snapbox create`, `list`, `exec`, `pause`, `resume` and `kill`."""
 
 import argparse
+import fcntl
 import json
+import os
+import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from urllib.parse import quote, urlencode
 
 from lifecycle.cli import arguments
-from lifecycle.cli.output import local_time, print_table
-from lifecycle.client import ApiError, Client
+from lifecycle.cli.output import complain, local_time, print_table
+from lifecycle.client import ApiError, Client, segment
 
 
 def add_commands(commands: arguments.Commands) -> None:
@@ -17,7 +20,9 @@ def add_commands(commands: arguments.Commands) -> None:
     add_timeout_option(parser)
 
     parser = arguments.add_client_command(commands, "list", _list, "list the sandboxes of all nodes")
-    parser.add_argument("--state", choices=["running", "paused"])
+    parser.add_argument(
+        "--state", choices=["running", "paused", "killed"], help="killed: those that left checkpoints"
+    )
     parser.add_argument("--metadata", type=arguments.pair, action="append", default=[], metavar="K=V")
     arguments.add_json_option(parser)
 
@@ -25,8 +30,9 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.epilog = (
         "A single word is given to the shell: snapbox exec ID 'ls | wc -l'. The exit status is its."
     )
-    parser.add_argument("--user", help="default: user")
-    parser.add_argument("--cwd", metavar="DIR")
+    parser.add_argument("--user", type=arguments.text, help="default: user")
+    parser.add_argument("--cwd", type=arguments.text, metavar="DIR")
+    parser.add_argument("-n", "--no-stdin", action="store_true", help="leave standard input unread")
     parser.add_argument("--env", type=arguments.pair, action="append", default=[], metavar="K=V")
     parser.add_argument("sandbox")
     parser.add_argument("command", nargs="+", help="put -- before a command that has options")
@@ -39,7 +45,9 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("--reboot", action="store_true", help="boot the disk, losing memory and processes")
     add_timeout_option(parser)
 
-    parser = arguments.add_client_command(commands, "kill", _kill, "delete sandboxes and their checkpoints")
+    parser = arguments.add_client_command(
+        commands, "kill", _kill, "delete sandboxes, and checkpoints without --keep"
+    )
     parser.add_argument("sandboxes", nargs="+", metavar="sandbox")
 
 
@@ -59,7 +67,7 @@ def _create(args: argparse.Namespace) -> None:
 
 
 def _list(args: argparse.Namespace) -> None:
-    pairs = {quote(key, errors="replace"): quote(value, errors="replace") for key, value in args.metadata}
+    pairs = [(quote(key, errors="replace"), quote(value, errors="replace")) for key, value in args.metadata]
     with Client.from_args(args) as client:
         found = client.sandboxes({"metadata": urlencode(pairs), "state": args.state or "running,paused"})
     if args.json:
@@ -89,7 +97,27 @@ def _exec(args: argparse.Namespace) -> int:
     with Client.from_args(args) as client:
         sandbox = client.connect(args.sandbox)
         argv = ["/bin/bash", "-l", "-c", *words]
-        return client.execute(sandbox, argv, show, user=args.user, cwd=args.cwd, env=dict(args.env)) & 0xFF
+        options = {"user": args.user, "cwd": args.cwd, "env": dict(args.env)}
+        return (
+            client.execute(sandbox, argv, show, stdin=None if args.no_stdin else _input(), **options) & 0xFF
+        )
+
+
+def _input() -> Iterator[bytes] | None:
+    """Standard input, unless it is a terminal, which a job in the background may not read."""
+    try:
+        descriptor = sys.stdin.fileno()
+    except (AttributeError, OSError, ValueError):
+        return None
+    # nohup leaves a descriptor that cannot be read.
+    if os.isatty(descriptor) or fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
+        return None
+
+    def read() -> bytes:
+        select.select([descriptor], [], [])  # The descriptor may be one that does not block.
+        return os.read(descriptor, 1 << 20)
+
+    return iter(read, b"")
 
 
 def _each(args: argparse.Namespace, act: Callable[[Client, str], object]) -> int:
@@ -100,7 +128,7 @@ def _each(args: argparse.Namespace, act: Callable[[Client, str], object]) -> int
             try:
                 act(client, sandbox_id)
             except ApiError as error:
-                print(f"snapbox: {error}", file=sys.stderr)
+                complain(error)
                 status = 1
     return status
 
@@ -115,6 +143,10 @@ def _kill(args: argparse.Namespace) -> int:
 
 def _resume(args: argparse.Namespace) -> int:
     def resume(client: Client, sandbox_id: str) -> None:
+        if args.reboot:
+            shown = client.request("GET", f"/sandboxes/{segment(sandbox_id)}")
+            if shown["state"] == "running" and "snapbox.unresponsive" not in shown["metadata"]:
+                raise ApiError(409, f"sandbox {sandbox_id} is running; pause it first, to reboot it")
         sandbox = client.connect(sandbox_id, timeout_s=args.timeout, memory=not args.reboot)
         if sandbox.recovered_from:
             print(

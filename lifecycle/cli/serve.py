@@ -10,9 +10,10 @@ import secrets
 import socket
 import sys
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from lifecycle.cli import arguments
+from lifecycle.control.disk import total_bytes
 from lifecycle.control.settings import Settings
 from lifecycle.errors import ServiceError
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 8990
 MIN_LEASE_S = 2
 READY_LINE = "snapbox is serving at "
+_KEY = r"[!-~]+"
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ def add_commands(commands: arguments.Commands) -> None:
     store = os.environ.get("SNAPSTORE_STORE") or None
     add("--store", default=store, required=store is None, help="a directory, or s3://BUCKET/PREFIX")
     add("--state-dir", type=arguments.path, required=True, metavar="DIR", help="this node's own files")
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--host", type=_host, default="127.0.0.1", help="to listen on; :: for all (default: %(default)s)")
     add("--port", type=_port, default=DEFAULT_PORT, metavar="N", help="0 for any (default: %(default)s)")
     arguments.add_vmm_options(parser)
     add("--domain", type=_domain, metavar="NAME", help="also route by the host name PORT-ID.NAME")
@@ -49,6 +51,12 @@ def add_commands(commands: arguments.Commands) -> None:
         help="of all guests (default: twice the host's)",
     )
     add("--cache-size", type=arguments.size, metavar="SIZE", help="of fetched frames on this node")
+    add(
+        "--disk-reserve",
+        type=_reserve,
+        metavar="SIZE",
+        help="of the state folder's disk, which no one guest may take (default: an eighth, at most 2 GiB)",
+    )
     add("--spool-size", type=arguments.size, metavar="SIZE", help="of checkpoints that are not yet durable")
     for flag, kind, default, meaning in (
         ("--max-sandboxes", arguments.count, Settings.max_sandboxes, "running on this node"),
@@ -90,10 +98,29 @@ def _domain(text: str) -> str:
     return name
 
 
+def _host(text: str) -> str:
+    return arguments.text(text.strip().removeprefix("[").removesuffix("]"))
+
+
 def _url(text: str) -> str:
-    if not re.fullmatch(r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?/?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not http://HOST:PORT or https://HOST:PORT")
-    return text.rstrip("/")
+    """Brackets may hold an IPv4 address too, so that one manifest serves clusters of either family."""
+    found = re.fullmatch(r"(https?)://(?:([A-Za-z0-9._-]+)|\[([0-9A-Fa-f:.]+)\])(?::([0-9]{1,5}))?/?", text)
+    if found is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not http://HOST:PORT or https://HOST:PORT; an IPv6 address goes in brackets"
+        )
+    scheme, host, bracketed, port = found.groups()
+    if bracketed:
+        try:
+            address = ipaddress.ip_address(bracketed)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        host = f"[{address}]" if address.version == 6 else str(address)
+    return f"{scheme}://{host}" + (f":{_port(port)}" if port else "")
+
+
+def _reserve(text: str) -> int:
+    return arguments.mebibytes(text) << 20
 
 
 def _lease(text: str) -> float:
@@ -110,6 +137,12 @@ def _patience(text: str) -> float:
 
 def _lock(state_dir: Path) -> IO[str]:
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Root's files would lock another account out of its own folder.
+    if (state_dir / "lock").exists() and (owner := (state_dir / "lock").stat().st_uid) != os.geteuid():
+        raise ServiceError(
+            f"{state_dir} belongs to a node of the account with id {owner}; "
+            "run as that account, choose another --state-dir, or hand it over with chown -R"
+        )
     lock = (state_dir / "lock").open("w")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -121,10 +154,14 @@ def _lock(state_dir: Path) -> IO[str]:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise ServiceError(f"cannot listen on {host} port {port}: {error.strerror or error}") from None
+        both = host == "::" and socket.has_dualstack_ipv6()
+        name = "0.0.0.0" if host == "::" and not both else host
+        found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ServiceError(f"cannot listen on {host} port {port}: {cause}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -139,14 +176,16 @@ def _own_url(listener: socket.socket) -> str:
 def _key(state_dir: Path) -> str:
     kept = state_dir / "api-key"
     key = os.environ.get("SNAPBOX_API_KEY", "").strip()
-    if not key and kept.exists() and (key := kept.read_text().strip()):
+    if not key and kept.exists() and (key := kept.read_text("utf-8-sig", "replace").strip()):
+        if not re.fullmatch(_KEY, key):
+            raise ServiceError(f"{kept} must hold one word of ASCII; was it saved as UTF-16?")
         log.info("the API key is the one generated earlier, in %s", kept)
     if not key:
         key = f"e2b_{secrets.token_hex(20)}"
         with open(kept, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(key + "\n")
         print(f"Generated an API key, which is kept in {kept} and not shown again:\n  {key}", flush=True)
-    if not re.fullmatch(r"[!-~]+", key):
+    if not re.fullmatch(_KEY, key):
         raise ServiceError(
             "SNAPBOX_API_KEY may hold only visible ASCII characters, since it travels in a header"
         )
@@ -158,12 +197,14 @@ def _open_store(args: argparse.Namespace) -> "Store":
     from snapstore.store import Store
 
     location = args.store if "://" in args.store else str(arguments.path(args.store))
-    options = {
-        "cache": args.state_dir / "cache",
-        "cache_size": args.cache_size,
-        "spool": args.state_dir / "spool",
-        "spool_size": args.spool_size,
-    }
+    options: dict[str, Any] = {}
+    for name, given in (("cache", args.cache_size), ("spool", args.spool_size)):
+        options |= {name: args.state_dir / name, f"{name}_size": given}
+    # By default neither may take more than a fifth of a small disk.
+    with Store(location, **options) as unopened:
+        for size in ("cache_size", "spool_size"):
+            if options[size] is None and not os.environ.get(f"SNAPSTORE_{size.upper()}"):
+                options[size] = min(unopened.options[size], max(total_bytes(args.state_dir) // 5, 1 << 20))
     store = Store(location, **options)
     try:
         store.records.get("upkeep")
@@ -190,6 +231,8 @@ def run(args: argparse.Namespace) -> int:
     if not args.store:
         raise ServiceError("--store cannot be empty")
     with _lock(args.state_dir), _listen(args.host, args.port) as listener:
+        if (args.disk_reserve or 0) > total_bytes(args.state_dir) // 2:
+            raise ServiceError(f"--disk-reserve is more than half of the disk that holds {args.state_dir}")
         try:
             driver = choose_driver(args.vmm, firecracker=args.firecracker)
             store = _open_store(args)
@@ -206,6 +249,7 @@ def run(args: argparse.Namespace) -> int:
                 domain=args.domain,
                 max_sandboxes=args.max_sandboxes,
                 max_memory_mib=args.max_memory,
+                disk_reserve_bytes=args.disk_reserve,
                 checkpoint_interval_s=args.checkpoint_interval,
                 keep_checkpoints=args.keep_checkpoints,
                 lease_s=args.lease,

@@ -3,11 +3,10 @@
 import argparse
 import dataclasses
 import json
-import sys
 from datetime import datetime
 
 from lifecycle.cli import arguments
-from lifecycle.cli.output import local_time, print_table
+from lifecycle.cli.output import complain, local_time, print_table
 from lifecycle.cli.sandboxes import add_timeout_option
 from lifecycle.client import ApiError, Checkpoint, Client
 from snapstore.units import format_size
@@ -22,7 +21,10 @@ def add_commands(commands: arguments.Commands) -> None:
     what.add_argument("--label", help="keeps it until it is deleted; moves here from an older checkpoint")
     what.add_argument("--delete", metavar="CHECKPOINT", help="delete one instead, by label or id")
     parser.add_argument(
-        "--keep", type=arguments.whole_seconds, metavar="TIME", help="delete it after, say, 7d"
+        "--keep",
+        type=arguments.whole_seconds,
+        metavar="TIME",
+        help="keep it for, say, 7d, even past the sandbox",
     )
     parser.add_argument("--no-wait", action="store_true", help="return before it is durable")
     arguments.add_json_option(parser)
@@ -60,6 +62,9 @@ def _checkpoint(args: argparse.Namespace) -> None:
             client.delete_checkpoint(args.sandbox, args.delete)
             return
         made = client.checkpoint(args.sandbox, args.label, retention_s=args.keep, wait=not args.no_wait)
+    if made.expires_at is not None and args.keep is not None and args.keep < 24 * 3600:
+        # Some mean months by 6m, and days by 7.
+        complain(f"it is kept until {local_time(made.expires_at)}, which is less than a day")
     if args.json:
         _print_json(dataclasses.asdict(made))
     else:
@@ -71,6 +76,7 @@ def _notes(entry: Checkpoint) -> str:
         "head": entry.head,
         "not yet durable": not entry.durable,
         "disk only": not entry.memory,
+        "agent did not answer": entry.memory and not entry.agent_answered,
         f"until {entry.expires_at and local_time(entry.expires_at)}": entry.expires_at is not None,
     }
     return ", ".join(note for note, holds in notes.items() if holds)
@@ -113,7 +119,7 @@ def _fork(args: argparse.Namespace) -> int:
         children = client.fork(args.sandbox, args.count, checkpoint=args.checkpoint, timeout_s=args.timeout)
     for child in children:
         if isinstance(child, ApiError):
-            print(f"snapbox: {child}", file=sys.stderr)
+            complain(child)
         else:
             print(child.id)
     return int(any(isinstance(child, ApiError) for child in children))

@@ -5,12 +5,15 @@ The record decides who may try; the epoch is what stops a superseded owner from 
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 
 from lifecycle.control.records import Sandbox
 from lifecycle.control.registry import Sandboxes, Stored, read
 from snapstore.errors import Conflict, NotFound, Superseded
 from snapstore.store import Store
+
+log = logging.getLogger(__name__)
 
 
 class Claim:
@@ -83,4 +86,6 @@ async def flush_leftovers(store: Store, branch: str | None = None) -> None:
     """Empty the spool. What a superseded owner had staged is nobody's state any more."""
     for flushed in await asyncio.to_thread(store.flush, branch):
         if flushed.rescued_from is not None:
+            fields = {"sandbox": flushed.rescued_from.removeprefix("sandboxes/"), "checkpoint": flushed.id}
+            log.warning("deleted a staged checkpoint: its sandbox has gone on without it", extra=fields)
             await delete_branch(store, flushed.branch)

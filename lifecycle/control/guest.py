@@ -1,6 +1,8 @@
 """One started VM, with its network and the channel to its agent."""
 
 import asyncio
+import contextlib
+import logging
 from dataclasses import dataclass
 
 from lifecycle import channel as agent
@@ -10,8 +12,11 @@ from lifecycle.errors import GuestUnresponsive, ServiceError
 from lifecycle.machine import Host, Machine
 from snapstore.results import SnapshotInfo
 
+log = logging.getLogger(__name__)
+
 BOOT_PATIENCE = 4
 """How many times as long a boot may take to answer as a loaded VM."""
+_SYNC = ("/run/snapbox/busybox", "sync")
 
 
 @dataclass
@@ -19,6 +24,7 @@ class Guest:
     machine: Machine
     channel: agent.Channel
     link: Link
+    stopped: bool = False
 
     @classmethod
     async def start(
@@ -65,12 +71,25 @@ class Guest:
             greeting.cancel()
             ending.cancel()
 
-    async def answers(self) -> bool:
+    async def answers(self, timeout_s: float = 10) -> bool:
         try:
-            await self.channel.ping(timeout_s=10)
+            await self.channel.ping(timeout_s)
         except agent.ChannelError:
             return False
         return True
+
+    async def syncs(self, timeout_s: float) -> bool:
+        """Have it write its page cache out. A process does that, as an agent stuck in it would be lost."""
+        with contextlib.suppress(agent.ChannelError):
+            try:
+                done = await self.channel.run(_SYNC, user="root", cwd="/", timeout_s=timeout_s)
+                if done.exit_code == 0:
+                    return True
+            except agent.GuestError as error:
+                log.debug("cannot run sync, so the agent does it: %s", error)
+            await self.channel.sync(timeout_s)
+            return True
+        return False
 
     async def freeze(self) -> None:
         await asyncio.to_thread(self.machine.freeze)
@@ -80,6 +99,9 @@ class Guest:
         self.channel.after_checkpoint()
 
     async def stop(self) -> None:
+        if self.stopped:
+            return
+        self.stopped = True
         try:
             await self.channel.close()
             await asyncio.to_thread(self.machine.stop)

@@ -1,14 +1,19 @@
-"""The list of checkpoints in a sandbox's record: finding, labelling and retention. No I/O."""
+"""The list of checkpoints in a sandbox's record: finding, labelling and retention."""
 
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lifecycle.control.records import Checkpoint, Sandbox
 from lifecycle.errors import BadRequest, Missing
 
+log = logging.getLogger(__name__)
+
 MAX_HELD = 1000
 """Checkpoints of one sandbox that have a label or a retention of their own."""
 MIN_PREFIX = 6
+KEEP_UNANSWERED = 2
+"""Of each group, the checkpoints that were cut while the agent did not answer."""
 
 
 def find(sandbox_id: str, entries: Sequence[Checkpoint], name: str) -> Checkpoint:
@@ -30,20 +35,27 @@ def check_room(entries: Sequence[Checkpoint], label: str | None) -> None:
 
 
 def add(record: Sandbox, entry: Checkpoint) -> None:
-    """Make `entry` the head. A label names one checkpoint, so it moves here."""
+    """Make `entry` the head. A label names one checkpoint, so it moves here. A retention stays behind."""
     for other in record.checkpoints:
         if entry.label is not None and other.label == entry.label:
-            other.label = other.expires_at = None
+            other.label = None
     others = [other for other in record.checkpoints if other.id != entry.id]
     record.checkpoints = [*others, entry.model_copy()]
     record.head = entry.id
+
+
+def recover(record: Sandbox, line: Sequence[Checkpoint]) -> None:
+    """Fall back to the last of the checkpoints that a dead owner left."""
+    for entry in line:
+        add(record, entry)
+    record.fall_back(record.head)
 
 
 def remove(record: Sandbox, checkpoint_id: str) -> None:
     """The head only loses its label: the sandbox stands on it."""
     if checkpoint_id == record.head:
         head = record.checkpoint(checkpoint_id)
-        head.label = head.expires_at = None
+        head.label = head.expires_at = head.kept_until = None
     else:
         record.checkpoints = [entry for entry in record.checkpoints if entry.id != checkpoint_id]
 
@@ -54,14 +66,31 @@ def expired(record: Sandbox) -> list[Checkpoint]:
 
 
 def trim(record: Sandbox, keep: int) -> None:
-    """Automatic checkpoints are counted apart, so that they never push out one that a caller made."""
+    """Each group is counted apart, so that none pushes out another's checkpoints.
+
+    Automatic ones spare those that a caller made, and those of a silent guest spare the good ones.
+    """
     for entry in expired(record):
         remove(record, entry.id)
+    loose = [entry for entry in record.checkpoints if not _held(entry)]
     for automatic in (True, False):
-        loose = [e for e in record.checkpoints if not _held(e) and (e.kind == "automatic") == automatic]
-        for entry in loose[:-keep]:
-            remove(record, entry.id)
+        for answered, count in ((True, keep), (False, min(keep, KEEP_UNANSWERED))):
+            group = [e for e in loose if (e.kind == "automatic", e.answered) == (automatic, answered)]
+            for entry in group[:-count]:
+                remove(record, entry.id)
+
+
+def log_deleted(before: Iterable[Checkpoint], record: Sandbox, why: str | None = None) -> bool:
+    """Log each checkpoint that the record no longer has, and say whether there was one."""
+    left = {entry.id for entry in record.checkpoints}
+    deleted = [entry for entry in before if entry.id not in left]
+    for entry in deleted:
+        ended = 0 < entry.retained_until <= time.time()
+        reason = "its retention has ended" if ended else why or "newer ones fill --keep-checkpoints"
+        fields = {"sandbox": record.id, "checkpoint": entry.id, "label": entry.label}
+        log.info("deleted a checkpoint: %s", reason, extra=fields)
+    return bool(deleted)
 
 
 def _held(entry: Checkpoint) -> bool:
-    return entry.label is not None or entry.expires_at is not None
+    return entry.label is not None or entry.expires_at is not None or entry.retained_until > time.time()

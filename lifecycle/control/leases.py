@@ -8,16 +8,17 @@ final, and all nodes agree on it. A node that finds its own lease deleted starts
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lifecycle.control.records import Lease, new_id
+from lifecycle.control.records import ID_PATTERN, Lease, new_id
 from lifecycle.control.registry import Registry, Stored
 from lifecycle.control.settings import Settings
 from lifecycle.control.tasks import Tasks
 from lifecycle.errors import Busy
-from snapstore.errors import Conflict, SnapstoreError
+from snapstore.errors import Conflict, Damaged, SnapstoreError
 from snapstore.store import Store
 
 log = logging.getLogger(__name__)
@@ -86,8 +87,12 @@ class Leases:
 
     async def start(self) -> None:
         """The caller has locked the state folder and swept it, which proves the previous run dead."""
-        if self._id_file.exists() and (previous := self._id_file.read_text().strip()).isalnum():
-            await self._give_up(previous)
+        noted = self._id_file.read_bytes().strip() if self._id_file.exists() else b""
+        if re.fullmatch(ID_PATTERN.encode(), noted):
+            try:
+                await self._give_up(noted.decode())
+            except Damaged as error:
+                log.error("cannot give up the previous run's lease: %s", error)
         self._id_file.write_text(self.node)
         await self.renew()
         await self._watch()

@@ -9,6 +9,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 RUNNING = Gauge("snapbox_sandboxes_running", "Sandboxes that run on this node", registry=REGISTRY)
 MEMORY = Gauge("snapbox_guest_memory_bytes", "Memory promised to guests on this node", registry=REGISTRY)
+DISK_FREE = Gauge("snapbox_disk_free_bytes", "Free space on the state folder's disk", registry=REGISTRY)
+WARNED = Gauge("snapbox_sandboxes_warned", "Running sandboxes that have a warning", registry=REGISTRY)
 LEASE_HELD = Gauge("snapbox_lease_held", "1 while this node's lease is renewed", registry=REGISTRY)
 PEERS = Gauge("snapbox_peers", "Other nodes with a lease", registry=REGISTRY)
 REQUESTS = Histogram(

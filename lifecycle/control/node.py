@@ -12,11 +12,12 @@ import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from lifecycle.control import history, meters
-from lifecycle.control.claim import Claim, delete_branch, flush_leftovers
+from lifecycle.control import history, meters, notices, remains
+from lifecycle.control.claim import Claim, flush_leftovers
 from lifecycle.control.guest import Guest
 from lifecycle.control.leases import Leases
 from lifecycle.control.records import Checkpoint, Lease, Options, Origin, Sandbox, new_token
+from lifecycle.control.recovery import durable_line
 from lifecycle.control.registry import READ_PATIENCE_S, Sandboxes, Stored, read
 from lifecycle.control.room import Room
 from lifecycle.control.running import Running
@@ -72,6 +73,8 @@ class Node:
         self.egress = make_egress(self.leases.node)
         meters.RUNNING.set_function(lambda: len(self.running))
         meters.MEMORY.set_function(lambda: self.room.memory_mib << 20)
+        meters.DISK_FREE.set_function(self.room.disk.free_bytes)
+        meters.WARNED.set_function(lambda: sum(bool(running.warnings) for running in self.running.values()))
         meters.LEASE_HELD.set_function(lambda: self.leases.held)
         meters.PEERS.set_function(lambda: len(self.leases.peers))
 
@@ -108,14 +111,19 @@ class Node:
         return (await self.sandboxes.load(sandbox_id)).record
 
     @contextlib.asynccontextmanager
-    async def hold(self, sandbox_id: str) -> AsyncIterator[Held]:
+    async def hold(
+        self, sandbox_id: str, *, ended: bool = False, killed: bool = False
+    ) -> AsyncIterator[Held]:
+        """`ended` also takes a sandbox whose VM has just ended, and `killed` one that left checkpoints."""
         await self._await_lease(sandbox_id)
         async with self.locks.hold(sandbox_id):
             running = self.running.get(sandbox_id)
             if running is not None and not self.steady(running):
                 raise Raced
+            if running is not None and running.ended and not ended:
+                raise Raced(running.obstacle)
             try:
-                yield running or await self._unowned(sandbox_id)
+                yield running or await self._unowned(sandbox_id, killed)
             except Superseded as error:
                 if (lost := self.running.get(sandbox_id)) is not None:
                     await self.lose(lost, error)
@@ -128,12 +136,13 @@ class Node:
                 raise Busy(f"sandbox {sandbox_id} is frozen until the store answers its node again")
             await asyncio.sleep(0.05)
 
-    async def _unowned(self, sandbox_id: str) -> Stored[Sandbox]:
-        stored = await self.sandboxes.load(sandbox_id)
+    async def _unowned(self, sandbox_id: str, killed: bool) -> Stored[Sandbox]:
+        stored = await self.sandboxes.load(sandbox_id, killed)
         owner = stored.record.owner
         if owner not in (None, self.leases.node) and (peer := await self.leases.find(str(owner))):
             raise Elsewhere(peer)
         if stored.record.state is State.CREATING:
+            log.warning("killed: its node died while it was created", extra={"sandbox": sandbox_id})
             await self.bury(await self.swap(stored, lambda record: record.apply(Event.KILL)))
             raise Missing(f"Sandbox {sandbox_id} was not found")
         return stored
@@ -249,22 +258,6 @@ class Node:
         if (stored := await self.sandboxes.get(sandbox_id)) is not None:
             await self.bury(await self.sandboxes.swap(stored, lambda record: record.apply(Event.KILL)))
 
-    async def durable_head(self, record: Sandbox) -> tuple[Checkpoint, int]:
-        """The branch's head and epoch. An owner can die between its commit and its record."""
-        branch = await read(lambda: self.store.branch(record.branch))
-        if branch.staged:
-            await flush_leftovers(self.store, record.branch)
-            branch = await read(lambda: self.store.branch(record.branch))
-        known = {entry.id: entry for entry in record.checkpoints}
-        if record.state is State.PAUSED or branch.head is None:
-            return known[record.head], branch.epoch
-        if branch.head in known:
-            return known[branch.head], branch.epoch
-        info = await self.describe(branch.head)
-        memory = "mem" in info.images
-        head = Checkpoint(id=info.id, parent=info.parent, time=info.time, kind="recovered", memory=memory)
-        return head, branch.epoch
-
     async def resume(
         self,
         stored: Stored[Sandbox],
@@ -276,17 +269,19 @@ class Node:
         before = stored.record
         orphan = before.state is State.RUNNING
         likely = point.id if point else before.head
-        (head, epoch), _ = await asyncio.gather(self.durable_head(before), self.describe(likely))
+        (line, epoch), _ = await asyncio.gather(durable_line(self.store, before), self.describe(likely))
+        head = line[-1]
         await self.place(point or head, memory)
 
         def take(record: Sandbox) -> None:
             record.apply(Event.RECOVER if orphan else Event.RESUME, self.leases.node)
             record.interrupted = record.unresponsive_at_pause = False
             if orphan:
-                history.add(record, head)
-                record.recovered_from = head.id
+                history.recover(record, line)
             else:
                 record.started_at = time.time()
+            if not memory and (unsynced := notices.unsynced(head)):
+                record.warnings["unsynced"] = unsynced
             if timeout_s is not None:
                 end_at = record.end_at
                 record.run_for(timeout_s)
@@ -297,7 +292,7 @@ class Node:
             record.interrupted = orphan or before.interrupted
             if not orphan:
                 record.started_at, record.end_at = before.started_at, before.end_at
-                record.paused_at = before.paused_at
+                record.paused_at, record.warnings = before.paused_at, before.warnings
                 record.unresponsive_at_pause = before.unresponsive_at_pause
 
         self.room.take(before.id, before.origin.memory_mib)
@@ -332,6 +327,8 @@ class Node:
             log.warning("its owner died; resumed from the last durable checkpoint", extra=fields)
         else:
             log.info("resumed", extra=fields)
+        for warning in claim.record.warnings.values():
+            log.warning("%s", warning, extra=fields)
         return self._admit(claim, started)
 
     async def here(self, held: Held) -> Running:
@@ -345,29 +342,7 @@ class Node:
     def _admit(self, claim: Claim, guest: Guest) -> Running:
         running = Running(self.store, self.settings, self.tasks, claim, guest)
         self.running[claim.record.id] = running
-        self.watch(running)
         return running
-
-    def watch(self, running: Running) -> None:
-        self.tasks.spawn(self._await_crash(running, running.guest), "watching the VM", running.record.id)
-
-    async def _await_crash(self, running: Running, guest: Guest) -> None:
-        """A guest that ends by itself is not restarted unasked: it might do so for ever."""
-        why, sandbox_id = await guest.machine.ended(), running.record.id
-
-        def fall_back(record: Sandbox) -> None:
-            record.apply(Event.PAUSE)
-            record.interrupted, record.recovered_from = True, record.head
-
-        if self.running.get(sandbox_id) is not running or running.guest is not guest:
-            return
-        async with self.locks.hold(sandbox_id):
-            if self.running.get(sandbox_id) is running and running.guest is guest:
-                log.warning("its VM ended: %s", why, extra={"sandbox": sandbox_id})
-                try:
-                    await running.settle(fall_back)
-                finally:
-                    await self.drop(running)
 
     async def drop(self, running: Running) -> None:
         """End its VM. The record is the caller's business."""
@@ -386,8 +361,7 @@ class Node:
         await self.drop(running)
         self.tasks.spawn(flush_leftovers(self.store, record.branch), "emptying the spool", record.id)
 
-    async def bury(self, stored: Stored[Sandbox]) -> None:
+    async def bury(self, stored: Stored[Sandbox]) -> str | None:
         """Remove what a killed sandbox leaves. Upkeep finishes it if this fails."""
-        await delete_branch(self.store, stored.record.branch)
         await self.egress.forget(stored.record.id)
-        await self.sandboxes.delete(stored.record.id, stored.version)
+        return await remains.bury(self.store, self.sandboxes, stored)

@@ -1,31 +1,40 @@
 """E2B's operations on a sandbox: create, connect, pause, kill and changes of its options."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
-from lifecycle.channel import ChannelError
-from lifecycle.control import history
+from lifecycle.control import history, notices
 from lifecycle.control.node import Held, Node, OnRecorded, Raced
 from lifecycle.control.records import Checkpoint, CreateRequest, Options, Origin, Sandbox, new_id
+from lifecycle.control.recovery import durable_line
 from lifecycle.control.registry import Registry, Stored
 from lifecycle.control.running import Running, save_disk_alone
 from lifecycle.control.states import Event, State
-from lifecycle.errors import BadRequest, Busy, Missing, WrongState
+from lifecycle.errors import BadRequest, Busy, Missing, Recovered, WrongState
 from lifecycle.vmm import VmmError
-from snapstore.errors import Conflict, Damaged, NotFound, SnapstoreError, Superseded, Unavailable
+from snapstore.errors import Conflict, Damaged, NotFound, SnapstoreError, Superseded
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 MIN_WAKE_TIMEOUT_S = 300
+SYNC_PATIENCE_S = 20
+NEEDED_SYNC_PATIENCE_S = 40
+"""For a disk that is saved without its memory."""
 
 
 class Idempotency(NamedTuple):
     key: str
     body: bytes
+
+    def hashes(self) -> tuple[str, str]:
+        return hashlib.sha256(self.key.encode()).hexdigest(), hashlib.sha256(self.body).hexdigest()
 
 
 def create_requests(node: Node) -> Registry[CreateRequest]:
@@ -62,7 +71,7 @@ async def create(
     if idempotency is None:
         return await launch()
     requests = create_requests(node)
-    name, digest = (hashlib.sha256(part).hexdigest() for part in (idempotency.key.encode(), idempotency.body))
+    name, digest = idempotency.hashes()
     async with node.locks.hold(f"requests/{name}"):
         earlier = await requests.get(name)
         if earlier is not None:
@@ -84,6 +93,27 @@ async def create(
         return await launch(remember)
 
 
+async def once(
+    node: Node, sandbox_id: str, idempotency: Idempotency | None, act: Callable[[], Awaitable[T]]
+) -> T:
+    """Give a repeated request its first answer. The caller holds the sandbox's lock."""
+    if idempotency is None:
+        return await act()
+    requests, (name, digest) = create_requests(node), idempotency.hashes()
+    if (earlier := await requests.get(name)) is not None:
+        if (earlier.record.sandbox, earlier.record.digest) != (sandbox_id, digest):
+            raise WrongState("this Idempotency-Key was already used for another request")
+        return cast(T, earlier.record.answer)
+    answer = await act()
+    try:
+        request = CreateRequest(sandbox=sandbox_id, digest=digest, time=time.time(), answer=answer)
+        await requests.put(name, request, None)
+    except SnapstoreError as error:
+        # The work is done, and an error would have the caller do it again.
+        log.warning("cannot remember an Idempotency-Key: %s", error, extra={"sandbox": sandbox_id})
+    return answer
+
+
 def check_shape(origin: Origin, cpus: int | None, memory_mib: int | None) -> None:
     if cpus not in (None, origin.cpus) or memory_mib not in (None, origin.memory_mib):
         raise BadRequest(
@@ -92,13 +122,37 @@ def check_shape(origin: Origin, cpus: int | None, memory_mib: int | None) -> Non
         )
 
 
-async def connect(node: Node, held: Held, timeout_s: int, memory: bool) -> tuple[Sandbox, bool]:
-    """Also says whether it had to be started. A running sandbox's time is only ever extended."""
-    if not isinstance(held, Running):
-        return (await node.resume(held, timeout_s, memory)).record, True
-    if time.time() + timeout_s > held.record.end_at:
-        await held.claim.update(lambda record: record.run_for(timeout_s))
-    return held.record, False
+class Connected(NamedTuple):
+    record: Sandbox
+    started: bool
+    notices: list[str]
+
+
+async def connect(node: Node, held: Held, timeout_s: int, memory: bool) -> Connected:
+    """A running sandbox's time is only ever extended, and it is rebooted only if it does not answer."""
+    if isinstance(held, Running) and not memory and "unresponsive" in held.warnings:
+        await pause(node, held)
+        held = await node.sandboxes.load(held.record.id)
+    running = held if isinstance(held, Running) else await node.resume(held, timeout_s, memory)
+    if running is held and time.time() + timeout_s > held.record.end_at:
+        await running.claim.update(lambda record: record.run_for(timeout_s))
+    told = [*await tell_recovery(node, running), *running.warnings.values()]
+    return Connected(running.record, running is not held, told)
+
+
+async def tell_recovery(node: Node, held: Held) -> list[str]:
+    """The notice of a recovery that no caller has heard of, if there is one. The caller passes it on."""
+    if not held.record.recovery_untold:
+        return []
+    return [notices.recovery(await node.edit(held, notices.mark_told))]
+
+
+async def refuse_if_recovered(node: Node, held: Held) -> None:
+    """For what saves the present state, which the caller takes to hold all of its work."""
+    if not isinstance(held, Running) and held.record.state is State.RUNNING:
+        held = await node.resume(held, None)
+    for notice in await tell_recovery(node, held):
+        raise Recovered(f"{notice}. Nothing was saved; repeat the request to go on from there")
 
 
 async def wake(node: Node, held: Held) -> Running:
@@ -111,29 +165,51 @@ async def wake(node: Node, held: Held) -> Running:
 
 
 async def sync_disk(running: Running) -> None:
-    try:
-        await running.guest.channel.sync(timeout_s=40)
-    except ChannelError as error:
-        raise Busy(f"the guest did not write out its disk, so its memory is still needed: {error}") from None
+    if running.guest.machine.frozen or not await running.guest.syncs(NEEDED_SYNC_PATIENCE_S):
+        raise Busy("the guest did not write out its disk, so its memory is still needed")
+
+
+async def pause_for_caller(node: Node, held: Held, memory: bool, require_healthy: bool) -> Sandbox:
+    """A recovered sandbox is paused all the same, so that it does not time out, and the caller is told."""
+    record = held.record
+    seems_running = record.state is State.RUNNING or record.interrupted
+    if not isinstance(held, Running) and seems_running and (require_healthy or not memory):
+        # Both options need the guest itself.
+        held = await node.resume(held, None)
+    record = await pause(node, held, memory, require_healthy)
+    if record.recovery_untold:
+        for notice in await tell_recovery(node, await node.sandboxes.load(record.id)):
+            raise Recovered(f"{notice}. It is paused now, without that work")
+    return record
 
 
 async def pause(
-    node: Node, held: Held, memory: bool = True, require_healthy: bool = False, draining: bool = False
-) -> None:
-    """Returns only once the sandbox's whole state is durable. If it raises, the guest runs on."""
+    node: Node, held: Held, memory: bool = True, require_healthy: bool = False, interrupt: bool = False
+) -> Sandbox:
+    """Returns only once the sandbox's whole state is durable. If it raises, the guest runs on.
+
+    `interrupt` is for the service's own reasons: the sandbox's next traffic resumes it.
+    """
     if not isinstance(held, Running):
-        await _pause_unowned(node, held)
-        return
-    if not draining:
+        return await _pause_unowned(node, held)
+    if not interrupt:
         # Find an outage before the guest is frozen for it. A drain stages what it can regardless.
         await held.claim.confirm()
-    healthy = await held.guest.answers()
+        # While uploads fail, each further attempt would add a checkpoint to the spool.
+        await held.flush()
+    frozen = held.guest.machine.frozen
+    healthy = await held.answers()
     if require_healthy and not healthy:
         raise Busy("the guest's agent does not answer, so the sandbox was not paused")
-    if not memory:
-        await sync_disk(held)
-    entry = await held.cut("pause", halt=True)
     try:
+        # New traffic waits from here, so that no write slips in between the sync and the cut.
+        held.halting = True
+        if not memory:
+            await sync_disk(held)
+        synced = not memory or (healthy and not frozen and await held.guest.syncs(SYNC_PATIENCE_S))
+        if require_healthy and not synced:
+            raise Busy("the guest did not write out its disk, so the sandbox was not paused")
+        entry = await held.cut("pause", halt=True, answered=healthy, synced=synced)
         entries = await held.flush()
         if not memory:
             branch, epoch = held.record.branch, held.claim.epoch
@@ -147,41 +223,59 @@ async def pause(
 
     def mark(record: Sandbox) -> None:
         record.apply(Event.PAUSE)
-        record.interrupted, record.unresponsive_at_pause = draining, not healthy
+        record.interrupted, record.unresponsive_at_pause = interrupt, not healthy
+        if unsynced := notices.unsynced(entry):
+            record.warnings["unsynced"] = unsynced
 
     # From here the VM must end, since the write may land even if it is reported as failed. If it
     # has not, the sandbox is an orphan whose head is this very checkpoint, and nothing is lost.
     try:
         await held.enter(entries, mark)
-    except Unavailable:
+    except SnapstoreError:
         node.orphans_likely.set()
         raise
     finally:
         await node.drop(held)
-    log.info("paused", extra={"sandbox": held.record.id, "checkpoint": entry.id})
+    log.info("paused", extra={"sandbox": held.record.id, "checkpoint": entry.id, "synced": synced})
+    return held.record
 
 
-async def _pause_unowned(node: Node, stored: Stored[Sandbox]) -> None:
+async def _pause_unowned(node: Node, stored: Stored[Sandbox]) -> Sandbox:
     if stored.record.state is State.PAUSED:
-        if not stored.record.interrupted:
+        if not stored.record.interrupted and not stored.record.recovery_untold:
             raise WrongState(f"sandbox {stored.record.id} is already paused")
-        await node.swap(stored, lambda record: setattr(record, "interrupted", False))
-        return
-    head, _ = await node.durable_head(stored.record)
+        return await node.edit(stored, lambda record: setattr(record, "interrupted", False))
+    line, _ = await durable_line(node.store, stored.record)
 
     def fall_back(record: Sandbox) -> None:
         record.apply(Event.PAUSE)
-        history.add(record, head)
-        record.recovered_from = head.id
+        history.recover(record, line)
 
-    await node.swap(stored, fall_back)
+    record = await node.edit(stored, fall_back)
+    fields = {"sandbox": record.id, "checkpoint": record.head}
+    log.warning("its owner died; paused at the last durable checkpoint", extra=fields)
+    return record
 
 
-async def kill(node: Node, held: Held) -> None:
-    record = await node.edit(held, lambda record: record.apply(Event.KILL))
+async def kill(node: Node, held: Held, why: str = "a caller asked for it") -> None:
+    line: list[Checkpoint] = []
+    if isinstance(held, Running):
+        if any(entry.retained_until for entry in held.staged):
+            await held.settle()
+    elif held.record.state is State.RUNNING:
+        # Its dead owner may have left checkpoints that are retained. A damaged branch stops no kill.
+        with contextlib.suppress(Damaged, NotFound):
+            line, _ = await durable_line(node.store, held.record)
+
+    def end(record: Sandbox) -> None:
+        for entry in line:
+            history.add(record, entry)
+        record.apply(Event.KILL)
+
+    record = await node.edit(held, end)
     if isinstance(held, Running):
         await node.drop(held)
-    log.info("killed", extra={"sandbox": record.id})
+    log.info("killed: %s", why, extra={"sandbox": record.id})
     try:
         if (stored := await node.sandboxes.get(record.id)) is not None:
             await node.bury(stored)
@@ -195,14 +289,15 @@ async def expire(node: Node, held: Held) -> None:
     if record.state is not State.RUNNING or record.end_at > time.time():
         return
     if not record.options.auto_pause:
-        await kill(node, held)
+        await kill(node, held, "its timeout has passed")
     elif record.options.auto_pause_memory or not isinstance(held, Running):
         await pause(node, held)
     else:
         # A guest that will not write out its disk must not outlive its timeout by that.
         try:
             await pause(node, held, memory=False)
-        except Busy:
+        except Busy as error:
+            log.warning("pausing with its memory: %s", error, extra={"sandbox": record.id})
             await pause(node, held)
 
 

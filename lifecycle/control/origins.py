@@ -7,12 +7,12 @@ import re
 import time
 from collections.abc import Callable, Iterator
 
-from lifecycle.control import operations, timetravel
+from lifecycle.control import timetravel
 from lifecycle.control.claim import delete_branch
 from lifecycle.control.node import Held, Node
 from lifecycle.control.records import Checkpoint, NamedSnapshot, Origin, new_id
 from lifecycle.control.registry import Registry, read
-from lifecycle.control.running import Running, save_disk_alone
+from lifecycle.control.running import save_disk_alone
 from lifecycle.errors import BadRequest, Building, Missing
 from lifecycle.templates import BUILT_IN, Recipe, Template, Templates
 from snapstore.errors import Conflict, InvalidInput, NotFound
@@ -130,9 +130,7 @@ class Origins:
         taken = {*BUILT_IN, *(template.name for template in await self.templates())}
         if snapshot_name.removesuffix(":default") in taken:
             raise BadRequest(f"{name} is the name of a template; choose another")
-        if not memory and isinstance(held, Running):
-            await operations.sync_disk(held)
-        point = await timetravel.present(node, held, "snapshot")
+        point = await timetravel.present(node, held, "snapshot", sync=not memory)
         branch, snapshot = f"snapshots/{new_id()}", point.id
         if memory or not point.memory:
             await asyncio.to_thread(node.store.fork, point.id, branch)
@@ -156,5 +154,6 @@ class Origins:
                 await self.snapshots.put(snapshot_name, named, earlier.version if earlier else None)
                 break
         if earlier is not None and earlier.record.branch != branch:
+            log.info("deleted the earlier snapshot %s: a new one has its name", snapshot_name)
             node.tasks.spawn(delete_branch(node.store, earlier.record.branch), "deleting a replaced snapshot")
         return named

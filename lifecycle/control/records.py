@@ -14,6 +14,7 @@ FORMAT = 1
 ID_PATTERN = r"[a-z0-9]{20}"
 
 Kind = Literal["start", "automatic", "requested", "pause", "fork", "snapshot", "abandoned", "recovered"]
+WarningName = Literal["unresponsive", "checkpointsFailing", "frozen", "unsynced", "ended"]
 
 
 def new_id() -> str:
@@ -53,9 +54,20 @@ class Checkpoint(BaseModel):
     kind: Kind
     label: str | None = None
     expires_at: float | None = None
+    kept_until: float | None = None
+    """A retention that it had before a label made it permanent."""
     memory: bool = True
+    answered: bool = True
+    """Whether the guest's agent answered when it was cut."""
+    synced: bool = False
+    """Whether the guest had just written its page cache out, so that the disk is whole without the memory."""
     new_bytes: int = 0
     frozen_s: float = 0
+
+    @property
+    def retained_until(self) -> float:
+        """Until then it outlives its sandbox."""
+        return max(self.expires_at or 0, self.kept_until or 0)
 
 
 class Origin(BaseModel):
@@ -104,6 +116,10 @@ class Sandbox(Versioned):
     unresponsive_at_pause: bool = False
     recovered_from: str | None = None
     """The checkpoint that it last fell back to, losing what came after."""
+    recovery_untold: bool = False
+    """No answer has told a caller of that recovery yet."""
+    warnings: dict[str, str] = {}
+    """What is wrong with it now, in words, by `WarningName`."""
     head: str
     checkpoints: list[Checkpoint]
     """Durable and retained, oldest first."""
@@ -128,10 +144,18 @@ class Sandbox(Versioned):
         return self.state is State.KILLED or (expires_at is not None and expires_at <= time.time())
 
     @property
+    def retained(self) -> list[Checkpoint]:
+        """The checkpoints that stay even once it is gone."""
+        now = time.time()
+        return [entry for entry in self.checkpoints if entry.retained_until > now]
+
+    @property
     def wakes_on_traffic(self) -> bool:
+        if not self.checkpoint(self.head).memory:
+            return False
         if self.interrupted and self.recovered_from != self.head and time.time() < self.end_at:
             return True
-        return self.options.auto_resume and self.checkpoint(self.head).memory
+        return self.options.auto_resume
 
     def checkpoint(self, checkpoint_id: str) -> Checkpoint:
         return next(entry for entry in self.checkpoints if entry.id == checkpoint_id)
@@ -139,7 +163,12 @@ class Sandbox(Versioned):
     def apply(self, event: Event, owner: str | None = None) -> None:
         self.state = after(self.state, event)
         self.owner = owner
+        self.warnings = {}
         self.paused_at = time.time() if event is Event.PAUSE else None
+
+    def fall_back(self, checkpoint_id: str) -> None:
+        self.head = self.recovered_from = checkpoint_id
+        self.recovery_untold = True
 
     def run_for(self, timeout_s: int) -> None:
         self.timeout_s = timeout_s
@@ -160,11 +189,12 @@ class NamedSnapshot(Versioned):
 
 
 class CreateRequest(Versioned):
-    """Remembers which sandbox an idempotency key made."""
+    """Remembers which sandbox an idempotency key made, or what was answered about one."""
 
     sandbox: str
     digest: str
     time: float
+    answer: Any = None
 
 
 class Lease(Versioned):

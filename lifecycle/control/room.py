@@ -2,6 +2,7 @@
 
 import os
 
+from lifecycle.control.disk import Disk
 from lifecycle.control.settings import Settings
 from lifecycle.errors import Full
 
@@ -12,6 +13,7 @@ OVERCOMMIT = 2
 class Room:
     def __init__(self, settings: Settings) -> None:
         host_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+        self.disk = Disk(settings.state_dir, settings.disk_reserve_bytes)
         self._max_sandboxes = settings.max_sandboxes
         self._max_memory_mib = settings.max_memory_mib or OVERCOMMIT * host_mib
         self._promised_mib: dict[str, int] = {}
@@ -21,6 +23,7 @@ class Room:
         return sum(self._promised_mib.values())
 
     def check(self, memory_mib: int = 0) -> None:
+        self.disk.require(share=0.25)
         if len(self._promised_mib) >= self._max_sandboxes:
             raise Full(f"this node is full: it runs {self._max_sandboxes} sandboxes (--max-sandboxes)")
         if self.memory_mib + memory_mib > self._max_memory_mib:

@@ -11,17 +11,21 @@ from typing import Any
 from lifecycle.control import history, meters
 from lifecycle.control.claim import Claim
 from lifecycle.control.guest import Guest
-from lifecycle.control.records import Checkpoint, Kind, Sandbox
+from lifecycle.control.records import Checkpoint, Kind, Sandbox, WarningName
 from lifecycle.control.settings import Settings
 from lifecycle.control.tasks import Tasks
 from lifecycle.machine import Checkpoint as Cut
+from lifecycle.machine.machine import MEMORY_IMAGES
 from snapstore.errors import Conflict, NoSpace, NotFound, Superseded
 from snapstore.store import Store
 
 log = logging.getLogger(__name__)
 
 MAX_SAMPLES = 360
-MEMORY_IMAGES = ("mem", "state")
+SILENCES = 2
+"""Missed answers that make a guest unresponsive. One may only mean that a checkpoint froze it for long."""
+ENTRY_LABEL = "checkpoint"
+"""A snapshot's label with what the record will say of it, in case its owner dies before writing that."""
 
 
 def save_disk_alone(store: Store, branch: str, snapshot: str, epoch: int | None = None) -> str:
@@ -42,6 +46,15 @@ class Running:
         """Frozen by a pause or a rollback. Traffic waits for the outcome."""
         self.lapsed = False
         """Frozen because the lease has run out."""
+        self.out_of_room = False
+        """Frozen because it would fill the node's disk."""
+        self.warnings = dict(claim.record.warnings)
+        """The record's follow these, once the store takes them."""
+        self.silences = 0
+        """How many checks in a row its agent has not answered."""
+        self.last_disk: Checkpoint | None = None
+        """The disk as the VM left it when it ended."""
+        self.reboots: list[float] = []
         self.last_cut = time.monotonic()
         self.samples: deque[dict[str, Any]] = deque(maxlen=MAX_SAMPLES)
         self.committing = asyncio.Lock()
@@ -54,6 +67,29 @@ class Running:
     def record(self) -> Sandbox:
         return self.claim.record
 
+    @property
+    def ended(self) -> bool:
+        return self.guest.machine.end_reason is not None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why its guest can take no request just now."""
+        why = "its VM has ended, and its disk is being saved" if self.ended else self.warnings.get("frozen")
+        failure = self.warnings.get("checkpointsFailing")
+        return why and f"sandbox {self.record.id} waits: {why}" + (f" ({failure})" if failure else "")
+
+    def warn(self, name: WarningName, text: str) -> None:
+        if name not in self.warnings:
+            log.warning("%s", text, extra={"sandbox": self.record.id})
+            self.warnings[name] = text
+
+    def replace_guest(self, guest: Guest) -> Guest:
+        """Returns the old one."""
+        old, self.guest = self.guest, guest
+        self.halting = self.out_of_room = False
+        self.warnings, self.silences, self.last_disk = {}, 0, None
+        return old
+
     async def cut(
         self,
         kind: Kind,
@@ -62,6 +98,9 @@ class Running:
         *,
         halt: bool = False,
         may_upload: bool = True,
+        answered: bool | None = None,
+        synced: bool = False,
+        disk_alone: bool = False,
     ) -> Checkpoint:
         """Stage a checkpoint. With `halt` the guest stays frozen until `carry_on` or its end.
 
@@ -74,24 +113,41 @@ class Running:
             if not halt:
                 loop.call_soon_threadsafe(channel.after_checkpoint)
 
+        if answered is None:
+            answered = not disk_alone and await self.answers(1 if self.silences >= SILENCES else 10)
+            if not answered and not disk_alone:
+                # In an outage it may wait for a page. Firecracker could not pause it, and would be ended.
+                await self.claim.confirm()
+        now = time.time()
+        entry = Checkpoint(
+            id="",
+            parent=machine.base,
+            time=now,
+            kind=kind,
+            label=label,
+            expires_at=None if retention_s is None else now + retention_s,
+            memory=not disk_alone,
+            answered=answered,
+            synced=synced,
+        )
         checkpoint = functools.partial(
             machine.checkpoint,
             branch,
             epoch=self.claim.epoch,
-            labels={"kind": kind},
+            labels={"kind": kind, ENTRY_LABEL: entry.model_dump_json(exclude_defaults=True)},
             stay_frozen=halt,
             on_cut=on_cut,
+            disk_alone=disk_alone,
         )
 
         async def save() -> Cut:
             try:
-                return await asyncio.to_thread(checkpoint, stage=True)
+                return await asyncio.to_thread(checkpoint, stage=not (self.out_of_room and may_upload))
             except NoSpace:
                 if not may_upload:
                     raise
             return await asyncio.to_thread(checkpoint, stage=False)
 
-        parent, now = machine.base, time.time()
         self.halting = halt
         self.last_cut = time.monotonic()
         try:
@@ -108,23 +164,35 @@ class Running:
             channel.after_checkpoint()
             raise
         meters.FROZEN.observe(made.frozen_s)
-        entry = Checkpoint(
-            id=made.id,
-            parent=parent,
-            time=now,
-            kind=kind,
-            label=label,
-            expires_at=None if retention_s is None else now + retention_s,
-            frozen_s=made.frozen_s,
-            new_bytes=0 if made.staged else made.new_bytes,
-        )
+        entry.id, entry.frozen_s = made.id, made.frozen_s
+        entry.new_bytes = 0 if made.staged else made.new_bytes
         self.staged.append(entry)
         return entry
 
     async def carry_on(self) -> None:
         self.halting = False
-        if not self.lapsed:
+        await self.thaw()
+
+    async def thaw(self) -> None:
+        """Unless it has another reason to stay frozen."""
+        if not (self.halting or self.lapsed or self.out_of_room):
             await self.guest.thaw()
+
+    async def answers(self, timeout_s: float = 10) -> bool:
+        """Ping its agent. A silent guest is reported and left to run: it may only be busy."""
+        guest = self.guest
+        if guest.machine.frozen:
+            return not self.silences
+        if await guest.answers(timeout_s):
+            self.silences = 0
+            if self.warnings.pop("unresponsive", None):
+                log.info("its agent answers again", extra={"sandbox": self.record.id})
+            return True
+        if guest is self.guest and not (self.halting or guest.machine.frozen or self.ended):
+            self.silences += 1
+            if self.silences >= SILENCES:
+                self.warn("unresponsive", "its agent does not answer: the guest hangs, or is overloaded")
+        return False
 
     async def move_head(self, snapshot: str) -> None:
         async with self.committing:
@@ -141,6 +209,10 @@ class Running:
                 results = await asyncio.to_thread(self._store.flush, self.record.branch)
                 if rescues := {result.branch for result in results if result.rescued_from is not None}:
                     for rescue in rescues:
+                        log.warning(
+                            "deleted its staged checkpoints: it has gone on without them",
+                            extra={"sandbox": self.record.id},
+                        )
                         await asyncio.to_thread(self._store.delete, rescue)
                     raise Superseded(f"another node has taken sandbox {self.record.id} over")
                 for result in results:
@@ -148,11 +220,16 @@ class Running:
                         by_id[result.id].new_bytes = result.new_bytes
             return entries
 
-    async def settle(self, change: Callable[[Sandbox], None] = lambda record: None) -> None:
+    async def settle(
+        self, change: Callable[[Sandbox], None] = lambda record: None, why: str | None = None
+    ) -> None:
         """Make what is staged durable, and enter it in the record together with `change`."""
-        await self.enter(await self.flush(), change)
+        await self.enter(await self.flush(), change, why)
 
-    async def enter(self, entries: list[Checkpoint], change: Callable[[Sandbox], None]) -> None:
+    async def enter(
+        self, entries: list[Checkpoint], change: Callable[[Sandbox], None], why: str | None = None
+    ) -> None:
+        """`why` is the reason to log, if `change` deletes a checkpoint."""
         async with self.committing:
             entries = [entry for entry in entries if entry in self.staged]
 
@@ -162,20 +239,23 @@ class Running:
                 change(record)
                 history.trim(record, self._settings.keep_checkpoints)
 
-            before = {entry.id for entry in [*self.record.checkpoints, *entries]}
+            before = [*self.record.checkpoints, *entries]
             await self.claim.update(enter_all)
             for entry in entries:
                 self.staged.remove(entry)
+                self.warnings.pop("checkpointsFailing", None)
                 meters.CHECKPOINTS.labels(entry.kind).inc()
                 meters.CHECKPOINT_BYTES.inc(entry.new_bytes)
                 fields = {"sandbox": self.record.id, "checkpoint": entry.id, "new_bytes": entry.new_bytes}
                 log.info("%s checkpoint is durable", entry.kind, extra=fields)
-        if before - {entry.id for entry in self.record.checkpoints}:
+        if history.log_deleted(before, self.record, why):
             self._tasks.spawn(self._release(), "applying retention", self.record.id)
 
     async def _release(self) -> None:
         async with self.committing:
             keep = [entry.id for entry in self.record.checkpoints]
+            # The VM reads its first snapshot under a lease, which a long outage would let lapse.
+            keep += filter(None, [self.guest.machine.started_on])
             # With a checkpoint in flight the list is incomplete. The next one to settle releases more.
             if self.staged or self.halting:
                 return

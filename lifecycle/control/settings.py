@@ -13,6 +13,7 @@ class Settings:
     domain: str | None = None
     max_sandboxes: int = 64
     max_memory_mib: int | None = None
+    disk_reserve_bytes: int | None = None
     checkpoint_interval_s: float = 60
     keep_checkpoints: int = 10
     lease_s: float = 20

@@ -5,41 +5,49 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from lifecycle.channel import ChannelError
-from lifecycle.control import history, operations
+from lifecycle.control import endings, history, operations, watchdog
+from lifecycle.control.disk_guard import DiskGuard
 from lifecycle.control.node import Elsewhere, Node, Raced
+from lifecycle.control.records import Sandbox
+from lifecycle.control.registry import Stored
 from lifecycle.control.running import Running
 from lifecycle.control.states import State
 from lifecycle.control.tasks import Tasks
-from lifecycle.errors import CannotLoad, Full, Missing, ServiceError
+from lifecycle.errors import CannotLoad, DiskFull, Full, Missing, ServiceError
 from snapstore.errors import SnapstoreError, Superseded
 
 log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 RETRY_S = 2
+MAX_RETRY_S = 60
 SAMPLE_INTERVAL_S = 10
 DRAINS_AT_ONCE = 8
+ADOPTIONS_AT_ONCE = 4
 
 Chore = Callable[[Running], Awaitable[None]]
 
 
-async def sample(running: Running) -> None:
-    with contextlib.suppress(ChannelError):
-        running.samples.append(await running.guest.channel.metrics())
+@dataclass
+class _Schedule:
+    not_before: float
+    retry_s: float = RETRY_S
 
 
 class Supervisor:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._loops = Tasks()
-        self._not_before: WeakKeyDictionary[Running, dict[str, float]] = WeakKeyDictionary()
+        self._guard = DiskGuard(node)
+        self._schedules: WeakKeyDictionary[Running, dict[str, _Schedule]] = WeakKeyDictionary()
 
     def start(self) -> None:
         self._loops.spawn(self._keep_ticking(), "supervising")
         self._loops.spawn(self._keep_adopting(), "failover")
+        self._loops.spawn(self._guard.keep_watching(), "guarding the disk")
 
     async def close(self) -> None:
         await self._loops.cancel()
@@ -48,48 +56,84 @@ class Supervisor:
         while True:
             await asyncio.sleep(TICK_S)
             for running in self._node.running.values():
-                self._tick(running)
+                try:
+                    self._tick(running)
+                except Exception:
+                    log.exception("cannot supervise it", extra={"sandbox": running.record.id})
 
     def _tick(self, running: Running) -> None:
-        leases, interval_s = self._node.leases, self._node.settings.checkpoint_interval_s
+        leases = self._node.leases
         if not leases.held:
             running.lapsed = True
             if not running.guest.machine.frozen:
                 self._start(running, self._freeze)
         elif running.lapsed or running.record.owner != leases.node:
             self._start(running, self._regain)
-        elif leases.draining or running.halting:
-            return
-        elif running.record.end_at <= time.time():
-            self._start(running, self._expire)
-        elif running.record.id in self._node.locks.names():
-            return
-        elif running.staged or history.expired(running.record):
-            self._start(running, self._settle)
-        elif interval_s and time.monotonic() - running.last_cut >= interval_s:
-            self._start(running, self._checkpoint)
-        else:
-            self._start(running, sample, rest_s=SAMPLE_INTERVAL_S)
+        elif not leases.draining and not running.halting:
+            self._tend(running)
 
-    def _start(self, running: Running, chore: Chore, rest_s: float = 0) -> None:
-        """One at a time of each chore, with a rest after it, or after its failure."""
-        name, not_before = chore.__name__.lstrip("_"), self._not_before.setdefault(running, {})
-        if time.monotonic() < not_before.setdefault(name, time.monotonic() + rest_s):
+    def _tend(self, running: Running) -> None:
+        record, interval_s = running.record, self._node.settings.checkpoint_interval_s
+        expired = record.end_at <= time.time()
+        if running.warnings != record.warnings:
+            self._start(running, self._publish_warnings)
+        if not running.obstacle:
+            self._start(running, watchdog.check_agent, rest_s=SAMPLE_INTERVAL_S)
+            if running.guest.machine.says_halted:
+                self._start(running, watchdog.confirm_halt, rest_s=1)
+        if running.ended and (record.options.auto_pause or not expired):
+            self._start(running, self._attend_end, saves=True)
+        elif expired:
+            self._start(running, self._expire, saves=True)
+        elif record.id in self._node.locks.names():
             return
-        not_before[name] = float("inf")
+        elif self._guard.should_evict(running):
+            self._start(running, self._guard.evict, saves=True)
+        elif running.staged or history.expired(record):
+            self._start(running, self._settle, saves=True)
+        elif interval_s and time.monotonic() - running.last_cut >= interval_s and not running.out_of_room:
+            self._start(running, self._checkpoint, saves=True)
+
+    def _start(self, running: Running, chore: Chore, rest_s: float = 0, saves: bool = False) -> None:
+        """One at a time of each chore, with a rest after it.
+
+        A chore that `saves` waits twice as long after each failure in a row, and callers see its failure.
+        """
+        name, schedules = chore.__name__.lstrip("_"), self._schedules.setdefault(running, {})
+        schedule = schedules.setdefault(name, _Schedule(time.monotonic() + rest_s))
+        if time.monotonic() < schedule.not_before:
+            return
+        schedule.not_before = float("inf")
 
         async def run() -> None:
-            wait_s: float = RETRY_S
+            wait_s = schedule.retry_s
             try:
                 with contextlib.suppress(Elsewhere, Raced, Missing):
                     await chore(running)
-                wait_s = rest_s
+                wait_s, schedule.retry_s = rest_s, RETRY_S
             except Superseded as error:
                 await self._node.lose(running, error)
+            except Exception as error:
+                if saves:
+                    schedule.retry_s = min(2 * wait_s, MAX_RETRY_S)
+                    running.warn("checkpointsFailing", f"it cannot be saved: {error}")
+                raise
             finally:
-                not_before[name] = time.monotonic() + wait_s
+                schedule.not_before = time.monotonic() + wait_s
 
         self._node.tasks.spawn(run(), f"the {name} step", running.record.id)
+
+    async def _publish_warnings(self, running: Running) -> None:
+        def publish(record: Sandbox) -> None:
+            if record.state is State.RUNNING:
+                record.warnings = dict(running.warnings)
+
+        await running.claim.update(publish)
+
+    async def _attend_end(self, running: Running) -> None:
+        async with self._node.hold(running.record.id, ended=True) as held:
+            if held is running and running.ended:
+                await endings.attend(self._node, running)
 
     async def _freeze(self, running: Running) -> None:
         log.warning("frozen: this node cannot renew its lease", extra={"sandbox": running.record.id})
@@ -103,12 +147,11 @@ class Supervisor:
             await running.guest.freeze()
             await running.claim.move_to(leases.node)
         running.lapsed = False
-        if not running.halting:
-            await running.guest.thaw()
+        await running.thaw()
         log.info("running again under a renewed lease", extra={"sandbox": running.record.id})
 
     async def _expire(self, running: Running) -> None:
-        async with self._node.hold(running.record.id) as held:
+        async with self._node.hold(running.record.id, ended=not running.record.options.auto_pause) as held:
             await operations.expire(self._node, held)
 
     async def _settle(self, running: Running) -> None:
@@ -135,14 +178,25 @@ class Supervisor:
         node = self._node
         while not node.leases.held:
             await asyncio.sleep(TICK_S)
-        for record, _ in (await node.sandboxes.all()).values():
-            owned = record.id in node.running or record.owner in node.leases.peers
-            if record.state in (State.CREATING, State.RUNNING) and not owned and not node.leases.draining:
-                await asyncio.wait([node.tasks.spawn(self._adopt(record.id), "failover", record.id)])
+
+        def owner_of(stored: Stored[Sandbox]) -> str | None:
+            return (
+                str(stored.record.owner) if stored.record.state in (State.CREATING, State.RUNNING) else None
+            )
+
+        # Several at once, so that one guest that does not answer does not hold up the rest.
+        turns = asyncio.Semaphore(ADOPTIONS_AT_ONCE)
+
+        async def adopt(sandbox_id: str, owner: str) -> None:
+            async with turns:
+                if not (sandbox_id in node.running or owner in node.leases.peers or node.leases.draining):
+                    await asyncio.wait([node.tasks.spawn(self._adopt(sandbox_id), "failover", sandbox_id)])
+
+        await asyncio.gather(*(adopt(*owned) for owned in (await node.sandboxes.select(owner_of)).items()))
 
     async def _adopt(self, sandbox_id: str) -> None:
         """One that does not fit here is left for another node, or for its next request."""
-        with contextlib.suppress(Elsewhere, Raced, Missing, Full, CannotLoad):
+        with contextlib.suppress(Elsewhere, Raced, Missing, Full, DiskFull, CannotLoad):
             async with self._node.hold(sandbox_id) as held:
                 if held.record.end_at <= time.time():
                     await operations.expire(self._node, held)
@@ -159,8 +213,10 @@ class Supervisor:
             # The lock also waits out a create or a resume that is under way.
             async with turns, node.locks.hold(sandbox_id):
                 try:
-                    if (running := node.running.get(sandbox_id)) is not None:
-                        await operations.pause(node, running, draining=True)
+                    if (running := node.running.get(sandbox_id)) is not None and running.ended:
+                        await endings.attend(node, running)
+                    elif running is not None:
+                        await operations.pause(node, running, interrupt=True)
                 except Exception as error:
                     log.error("not paused, so it falls back: %s", error, extra={"sandbox": sandbox_id})
                     return False

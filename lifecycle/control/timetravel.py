@@ -5,13 +5,14 @@ import logging
 import os
 import time
 
-from lifecycle.control import history
+from lifecycle.control import history, notices, operations
 from lifecycle.control.guest import Guest
 from lifecycle.control.node import Held, Node
 from lifecycle.control.records import Checkpoint, Kind, Sandbox, new_id
+from lifecycle.control.recovery import durable_line
 from lifecycle.control.running import Running
 from lifecycle.control.states import State
-from lifecycle.errors import Busy, CannotLoad, WrongState
+from lifecycle.errors import Busy, CannotLoad, Missing, WrongState
 from snapstore.errors import Superseded
 
 log = logging.getLogger(__name__)
@@ -20,17 +21,20 @@ FORKS_AT_ONCE = 2 * (os.cpu_count() or 1)
 
 
 def entries_of(held: Held) -> list[Checkpoint]:
-    durable = held.record.checkpoints
+    durable = held.record.retained if held.record.gone else held.record.checkpoints
     staged = held.staged if isinstance(held, Running) else []
     return [*durable, *(entry for entry in staged if all(entry.id != other.id for other in durable))]
 
 
-async def present(node: Node, held: Held, kind: Kind) -> Checkpoint:
+async def present(node: Node, held: Held, kind: Kind, sync: bool = False) -> Checkpoint:
     """A durable checkpoint of the sandbox as it is now."""
+    await operations.refuse_if_recovered(node, held)
     if not isinstance(held, Running):
-        return (await node.durable_head(held.record))[0]
+        return held.record.checkpoint(held.record.head)
     await held.claim.confirm()
-    entry = await held.cut(kind)
+    if sync:
+        await operations.sync_disk(held)
+    entry = await held.cut(kind, synced=sync)
     await held.settle()
     return entry
 
@@ -41,6 +45,7 @@ async def checkpoint(
     """Also says whether it is durable yet."""
     if label is not None or retention_s is not None:
         history.check_room(entries_of(held), label)
+    await operations.refuse_if_recovered(node, held)
     if held.record.state is State.PAUSED:
         return await _label_head(node, held, label, retention_s), True
     running = await node.here(held)
@@ -58,7 +63,9 @@ async def _label_head(node: Node, held: Held, label: str | None, retention_s: in
         raise WrongState(f"the sandbox is paused at a checkpoint that is already labelled {head.label!r}")
     if label is not None or retention_s is not None:
         head.label = label or head.label
-        head.expires_at = None if retention_s is None else time.time() + retention_s
+        # A later request does not cut short the retention that an earlier one was promised.
+        head.kept_until = head.retained_until or None
+        head.expires_at = None if retention_s is None else max(time.time() + retention_s, head.retained_until)
         await node.edit(held, lambda record: history.add(record, head))
     return head
 
@@ -66,7 +73,7 @@ async def _label_head(node: Node, held: Held, label: str | None, retention_s: in
 async def delete_checkpoint(node: Node, held: Held, name: str) -> None:
     entry = history.find(held.record.id, entries_of(held), name)
     if isinstance(held, Running):
-        await held.settle(lambda record: history.remove(record, entry.id))
+        await held.settle(lambda record: history.remove(record, entry.id), "a caller asked for it")
     else:
         await node.edit(held, lambda record: history.remove(record, entry.id))
 
@@ -75,9 +82,10 @@ async def rollback(node: Node, held: Held, name: str) -> tuple[Checkpoint, Check
     """Returns the checkpoint that the sandbox now runs from, and the one that undoes this."""
     target = history.find(held.record.id, entries_of(held), name)
     if not isinstance(held, Running):
-        abandoned, _ = await node.durable_head(held.record)
-        await node.resume(held, held.record.timeout_s, point=target)
-        return target, abandoned
+        line, _ = await durable_line(node.store, held.record)
+        await operations.tell_recovery(node, await node.resume(held, held.record.timeout_s, point=target))
+        log.info("rolled back", extra={"sandbox": held.record.id, "checkpoint": target.id})
+        return target, line[-1]
     if target.memory and (reason := node.host.refusal(await node.describe(target.id))):
         raise CannotLoad(
             f"this node cannot load that checkpoint ({reason}); pause the sandbox, then roll back"
@@ -87,6 +95,10 @@ async def rollback(node: Node, held: Held, name: str) -> tuple[Checkpoint, Check
         await held.claim.confirm()
         entry = await held.cut("abandoned", halt=True)
         return entry, await held.flush()
+
+    def move(record: Sandbox) -> None:
+        record.head = target.id
+        notices.mark_told(record)
 
     # The old VM stays until the new one has answered and the branch has moved, so that any failure
     # can simply thaw it.
@@ -99,17 +111,14 @@ async def rollback(node: Node, held: Held, name: str) -> tuple[Checkpoint, Check
         if isinstance(guest, BaseException):
             raise guest
         await held.move_head(target.id)
-        await held.enter(kept[1], lambda record: setattr(record, "head", target.id))
+        await held.enter(kept[1], move)
     except BaseException as error:
         if isinstance(guest, Guest):
             await guest.stop()
         if held.halting and not isinstance(error, Superseded):
             await held.carry_on()
         raise
-    old, held.guest = held.guest, guest
-    held.halting = False
-    node.watch(held)
-    node.tasks.spawn(old.stop(), "ending the abandoned VM", held.record.id)
+    node.tasks.spawn(held.replace_guest(guest).stop(), "ending the abandoned VM", held.record.id)
     log.info("rolled back", extra={"sandbox": held.record.id, "checkpoint": target.id})
     return target, kept[0]
 
@@ -120,6 +129,8 @@ async def fork(
     """Raises only while no child exists. After that each child succeeds or fails by itself."""
     parent = held.record
     node.room.check(parent.origin.memory_mib)
+    if name is None and parent.gone:
+        raise Missing(f"Sandbox {parent.id} was not found; name one of the checkpoints that it left")
     if name is None:
         point = await present(node, held, "fork")
     else:

@@ -11,9 +11,9 @@ from lifecycle.control.claim import delete_branch
 from lifecycle.control.node import Node
 from lifecycle.control.origins import Origins
 from lifecycle.control.records import Sandbox, UpkeepTurn
-from lifecycle.control.registry import Registry, Stored
+from lifecycle.control.registry import Registry, Stored, read
 from lifecycle.control.states import Event, State
-from snapstore.errors import Conflict, NotFound, SnapstoreError
+from snapstore.errors import Conflict, Damaged, NoSpace, NotFound, SnapstoreError
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Upkeep:
         self._turns = Registry(node.store, "", UpkeepTurn)
         self._stray_since: dict[str, float] = {}
         self._trimmed: dict[str, str] = {}
-        """The version of each paused sandbox's record when its branch was last trimmed."""
+        """The version of each paused or killed sandbox's record when its branch was last trimmed."""
 
     async def keep_running(self) -> None:
         interval_s = self._node.settings.upkeep_interval_s
@@ -39,56 +39,81 @@ class Upkeep:
 
     async def _take_turn(self, interval_s: float) -> None:
         """The clock only spaces the turns out. Two at once are safe."""
-        last = await self._turns.get("upkeep")
-        if last is not None and 0 <= time.time() - last.record.time < interval_s:
-            return
-        turn = UpkeepTurn(node=self._node.leases.node, time=time.time())
         try:
+            last = await self._turns.get("upkeep")
+            if last is not None and 0 <= time.time() - last.record.time < interval_s:
+                return
+            turn = UpkeepTurn(node=self._node.leases.node, time=time.time())
             await self._turns.put("upkeep", turn, last.version if last else None)
         except Conflict:
             return
-        await self._tend_sandboxes()
-        await self._delete_stray_branches()
-        requests = operations.create_requests(self._node)
-        for name, (request, version) in (await requests.all()).items():
-            if request.time < time.time() - IDEMPOTENCY_S:
-                await requests.delete(name, version)
+        except (Damaged, NoSpace) as error:
+            log.warning("upkeep runs out of turn: %s", error)
+        # One step that fails must not keep the others, and gc above all, from running.
+        for step in (self._tend_sandboxes, self._delete_stray_branches, self._forget_requests):
+            try:
+                await step()
+            except SnapstoreError as error:
+                log.warning("a step of upkeep failed: %s", error)
         collected = await asyncio.to_thread(self._node.store.gc)
         meters.FREED_BYTES.inc(collected.freed_bytes)
         log.info("upkeep is done", extra={"freed_bytes": collected.freed_bytes})
 
+    async def _forget_requests(self) -> None:
+        requests, oldest = operations.create_requests(self._node), time.time() - IDEMPOTENCY_S
+        stale = await requests.select(lambda stored: stored.version if stored.record.time < oldest else None)
+        for name, version in stale.items():
+            await requests.delete(name, version)
+
     async def _tend_sandboxes(self) -> None:
-        # Epochs are read before records: see `_trim_paused`.
-        epochs = {b.name: b.epoch for b in await asyncio.to_thread(self._node.store.list, "sandboxes/")}
-        records = await self._node.sandboxes.all()
-        self._trimmed = {name: version for name, version in self._trimmed.items() if name in records}
-        for stored in records.values():
+        def needs_work(stored: Stored[Sandbox]) -> bool:
             record = stored.record
+            if record.state is State.KILLED:
+                return self._trimmed.get(record.id) != stored.version or record.retained != record.checkpoints
+            changed = self._trimmed.get(record.id) != stored.version or bool(history.expired(record))
+            return record.state is State.PAUSED and (record.gone or changed)
+
+        due = await self._node.sandboxes.select(needs_work)
+        self._trimmed = {name: version for name, version in self._trimmed.items() if name in due}
+        for sandbox_id in (name for name, needed in due.items() if needed):
             try:
-                if record.gone:
-                    if record.state is not State.KILLED:
-                        stored = await self._node.sandboxes.swap(stored, lambda r: r.apply(Event.KILL))
-                        log.info("its retention has ended", extra={"sandbox": record.id})
-                    await self._node.bury(stored)
-                elif record.state is State.PAUSED and record.branch in epochs:
-                    await self._trim_paused(stored, epochs[record.branch])
+                await self._tend(sandbox_id)
             except (Conflict, NotFound):
-                log.debug("changed meanwhile", extra={"sandbox": record.id})
+                log.debug("changed meanwhile", extra={"sandbox": sandbox_id})
             except SnapstoreError as error:
-                log.warning("upkeep failed: %s", error, extra={"sandbox": record.id})
+                log.warning("upkeep failed: %s", error, extra={"sandbox": sandbox_id})
+
+    async def _tend(self, sandbox_id: str) -> None:
+        node = self._node
+        # The epoch is read before the record: see `_trim_paused`.
+        try:
+            epoch = (await read(lambda: node.store.branch(f"sandboxes/{sandbox_id}"))).epoch
+        except (NotFound, Damaged):
+            epoch = None
+        if (stored := await node.sandboxes.get(sandbox_id)) is None:
+            return
+        record = stored.record
+        if record.gone:
+            if record.state is not State.KILLED:
+                stored = await node.sandboxes.swap(stored, lambda r: r.apply(Event.KILL))
+                timed_out = record.expires_at == record.end_at
+                why = "its timeout has passed" if timed_out else "its paused retention has ended"
+                log.info("killed: %s", why, extra={"sandbox": record.id})
+            if version := await node.bury(stored):
+                self._trimmed[record.id] = version
+        elif record.state is State.PAUSED and epoch is not None:
+            await self._trim_paused(stored, epoch)
 
     async def _trim_paused(self, stored: Stored[Sandbox], epoch: int) -> None:
         """`epoch` is older than the paused record, so any resume since then makes `forget` fail."""
         if history.expired(stored.record):
-            keep = self._node.settings.keep_checkpoints
+            keep, before = self._node.settings.keep_checkpoints, stored.record.checkpoints
             stored = await self._node.sandboxes.swap(stored, lambda record: history.trim(record, keep))
+            history.log_deleted(before, stored.record)
         record = stored.record
-        if self._trimmed.get(record.id) != stored.version:
-            ids = [entry.id for entry in record.checkpoints]
-            await asyncio.to_thread(
-                self._node.store.forget, record.branch, keep_last=1, keep=ids, epoch=epoch
-            )
-            self._trimmed[record.id] = stored.version
+        ids = [entry.id for entry in record.checkpoints]
+        await asyncio.to_thread(self._node.store.forget, record.branch, keep_last=1, keep=ids, epoch=epoch)
+        self._trimmed[record.id] = stored.version
 
     async def _delete_stray_branches(self) -> None:
         store = self._node.store
@@ -97,6 +122,7 @@ class Upkeep:
         recorded = await self._node.sandboxes.names()
         for branch in branches:
             if branch.name.removeprefix("sandboxes/") not in recorded:
+                log.info("deleted the branch %s: no sandbox has it", branch.name)
                 await delete_branch(store, branch.name)
         # A snapshot's record is written after its branch, so that one gets time to appear.
         named, names = await self._origins.snapshots.all(), await self._origins.snapshots.names()
@@ -107,5 +133,6 @@ class Upkeep:
         self._stray_since = {name: self._stray_since.get(name, time.monotonic()) for name in strays}
         for name, since in self._stray_since.items():
             if time.monotonic() - since > STRAY_SNAPSHOT_S:
+                log.info("deleted the branch %s: no snapshot has it", name)
                 with contextlib.suppress(NotFound):
                     await delete_branch(store, name)

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import time
+from collections.abc import Mapping
 
 from starlette.types import Scope
 
@@ -28,18 +29,27 @@ def is_signed(scope: Scope) -> bool:
 
 def signature_opens(scope: Scope, token: str) -> bool:
     """Whether the URL was signed with this token, for this verb, path and user, and is still in date."""
+    return signer(scope, {"": token}) is not None
+
+
+def signer(scope: Scope, tokens: Mapping[str, str]) -> str | None:
+    """The name of the token that opens the URL, if one does."""
     parameters = _parameters(scope)
     if "signature" not in parameters or scope["method"] not in _OPERATIONS:
-        return False
+        return None
     user = parameters.get("username", "")
     if ":" in user:  # Or part of a signed path could pass for the verb and user.
-        return False
-    fields = [parameters.get("path", ""), _OPERATIONS[scope["method"]], user, token]
-    if (expiry := parameters.get("signature_expiration")) is not None:
-        if not (expiry.isascii() and expiry.isdigit() and len(expiry) < 20) or int(expiry) < time.time():
-            return False
-        fields.append(expiry)
-    digest = hashlib.sha256(":".join(fields).encode()).digest()
-    return hmac.compare_digest(
-        b"v1_" + base64.b64encode(digest).rstrip(b"="), parameters["signature"].encode()
-    )
+        return None
+    expiry = parameters.get("signature_expiration")
+    if expiry is not None and not (
+        expiry.isascii() and expiry.isdigit() and len(expiry) < 20 and int(expiry) >= time.time()
+    ):
+        return None
+    start = hashlib.sha256(f"{parameters.get('path', '')}:{_OPERATIONS[scope['method']]}:{user}:".encode())
+    given = parameters["signature"].encode()
+    for name, token in tokens.items():
+        digest = start.copy()
+        digest.update((token if expiry is None else f"{token}:{expiry}").encode())
+        if hmac.compare_digest(b"v1_" + base64.b64encode(digest.digest()).rstrip(b"="), given):
+            return name
+    return None

@@ -50,7 +50,11 @@ def refusal(fingerprint: Mapping[str, str], info: SnapshotInfo) -> str | None:
 
 
 def difference(node: Mapping[str, str], snapshot: Mapping[str, str]) -> str | None:
+    if "instructions" not in snapshot and "processor_by_flags" in node:
+        node = {**node, "processor": node["processor_by_flags"]}
     for key, noun in (("vmm", "VMM"), ("version", "VMM version"), ("processor", "processor")):
         if node.get(key) != snapshot.get(key):
             return f"the snapshot needs the {noun} {snapshot.get(key)!r}, and the node has {node.get(key)!r}"
+    if lacking := set(snapshot.get("instructions", "").split()) - set(node.get("instructions", "").split()):
+        return f"the snapshot needs a processor with {', '.join(sorted(lacking))}"
     return None

@@ -44,6 +44,8 @@ class Host:
         self._server: PageServer | None = None
         self._guard = threading.Lock()
         self._closed = False
+        if problem := driver.folder_problem(self.directory):
+            raise VmmError(problem)
         self._running.mkdir(parents=True, exist_ok=True)
         self.directory.chmod(0o700)
         self._lock = (self.directory / "lock").open("w")

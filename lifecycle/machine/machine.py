@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from lifecycle.images.disk import copy_sparse
+from lifecycle.machine import usage
 from lifecycle.machine.description import LABEL, Description, Incompatible, describe
+from lifecycle.machine.ending import says_halted
 from lifecycle.machine.unsaved import Unsaved
 from lifecycle.vmm import AgentAddress, Driver, Shape, VmmError
 from snapstore.errors import NoSpace, NotFound, SnapstoreError
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 BOOT_IMAGES = ("kernel", "initrd")
 """Kept in every snapshot, so that any node can boot it from its disk."""
+MEMORY_IMAGES = ("mem", "state")
 
 
 class Checkpoint(NamedTuple):
@@ -45,7 +48,11 @@ class Machine:
         self.shape = shape
         self.base: str | None = None
         """The snapshot that it was started on or last saved as."""
+        self.started_on: str | None = None
+        """The snapshot whose pages it reads for as long as it runs."""
         self._driver = driver
+        self._server: PageServer | None = None
+        self._flushed_bytes = 0
         self._folder = folder
         self._store: Store | None = None
         self._view: View | None = None
@@ -79,6 +86,37 @@ class Machine:
     @property
     def stopped(self) -> bool:
         return self._stop_reason is not None
+
+    @property
+    def end_reason(self) -> str | None:
+        """Why the VMM has exited, if it has."""
+        ended = self._vm.process.ended
+        return (self._stop_reason or ended.result()) if ended.done() else None
+
+    @property
+    def says_halted(self) -> bool:
+        return says_halted(self._vm.process.console(100))
+
+    def disk_bytes(self) -> int:
+        """What it holds on the node's disk."""
+        total = usage.folder_bytes(self._folder)
+        if self._server is None or self._view is None:
+            return total + usage.folder_bytes(self._vm.images)
+        return total + usage.layer_bytes(self._server, self._view)
+
+    def unflushed_bytes(self) -> int:
+        """At most this much of its writes is in the host's page cache, and takes no room on the disk yet."""
+        return max(usage.dirtied_bytes(self.pid) - self._flushed_bytes, 0) if self._view else 0
+
+    def flush(self) -> None:
+        if self._view is not None:
+            dirtied = usage.dirtied_bytes(self.pid)
+            self._view.flush()
+            self._flushed_bytes = dirtied
+
+    def abort(self, reason: str) -> None:
+        """Ends the VMM. Unlike after `stop`, a checkpoint can still save the disk."""
+        self._vm.process.abort(reason)
 
     def console(self) -> str:
         return self._vm.process.console()
@@ -125,10 +163,12 @@ class Machine:
         stage: bool = False,
         stay_frozen: bool = False,
         on_cut: Callable[[], None] | None = None,
+        disk_alone: bool = False,
     ) -> Checkpoint:
         """Saves memory, disk and devices as they are at one instant, on top of `base`.
 
         If it fails, the guest runs as before, and the next checkpoint holds this one's pages too.
+        `disk_alone` is for a VMM that has exited, and saves the disk as it was left.
         """
         with self._one_checkpoint, self._explained():
             store = self._store
@@ -138,12 +178,16 @@ class Machine:
             was_parked = self._parked
             layers = None
             try:
-                layers, frozen_s = self._cut(stay_frozen)
+                layers, frozen_s = (self._cut_disk(), 0.0) if disk_alone else self._cut(stay_frozen)
                 if on_cut is not None:
                     on_cut()
                 if stay_frozen:
                     self.save_working_set()
                 images = {**(layers.deltas if layers else {}), **self._unsaved.images()}
+                drop: list[str] = []
+                if disk_alone:
+                    images = {name: image for name, image in images.items() if name not in MEMORY_IMAGES}
+                    drop = [name for name in store.show(str(self.base)).images if name in MEMORY_IMAGES]
                 description = Description(self._driver.fingerprint, self.shape, secrets.token_hex(8))
                 self._doubtful_cuts.add(description.cut)
                 saved = store.save(
@@ -151,6 +195,7 @@ class Machine:
                     images,
                     parent=self.base,
                     keep=[name for name in BOOT_IMAGES if name not in images],
+                    drop=drop,
                     labels={**(labels or {}), LABEL: description.label()},
                     stage=stage,
                     epoch=epoch,
@@ -158,7 +203,7 @@ class Machine:
             except BaseException:
                 with contextlib.suppress(VmmError), self._guard:
                     self._parked &= was_parked
-                    if not self.frozen:
+                    if not self.frozen and not disk_alone:
                         self._run()
                 with contextlib.suppress(SnapstoreError):
                     if self._view is not None and layers is not None:
@@ -216,7 +261,8 @@ class Machine:
         resuming: bool,
     ) -> dict[str, Path]:
         """Gives the VM the images `used`, and returns paths for those that we `read`."""
-        self._store, self.base = store, info.id
+        self._store, self._server = store, server
+        self.base = self.started_on = info.id
         if server is None:
             files = {name: self._folder / name for name in read}
             store.restore(info.id, files | {name: self._vm.images / name for name in used})
@@ -241,9 +287,10 @@ class Machine:
         self._vm.boot(kernel, initrd)
 
     def _cut(self, stay_frozen: bool) -> tuple["Frozen | None", float]:
-        if self._view is not None:
-            # Whatever is written back now need not be while the guest is frozen.
-            self._view.flush()
+        # No new Diff is cut until the earlier ones are one file, so failures cannot pile them up.
+        self._unsaved.merge()
+        # Whatever is written back now need not be while the guest is frozen.
+        self.flush()
         with self._guard:
             self._cutting = True
             self._vm.process.signal(signal.SIGCONT)
@@ -261,6 +308,13 @@ class Machine:
                     self._run()
         return layers, time.monotonic() - started
 
+    def _cut_disk(self) -> "Frozen | None":
+        if self._view is not None:
+            return self._view.freeze()
+        with self._unsaved.adding("disk") as path:
+            copy_sparse(self._vm.images / "disk", path)
+        return None
+
     def _take_files(self) -> None:
         memory = self._unsaved.new_path()
         saved = self._vm.save(memory)
@@ -275,7 +329,7 @@ class Machine:
 
     def _run(self) -> None:
         self._vm.process.signal(signal.SIGCONT)
-        if self._paused:
+        if self._paused and self.end_reason is None:
             self._vm.resume()
             self._paused = False
 

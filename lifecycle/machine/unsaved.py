@@ -42,13 +42,17 @@ class Unsaved:
             raise
         self.add(image, path)
 
-    def images(self) -> dict[str, Path | Delta]:
-        """One file for each image, however many saves have failed."""
-        images: dict[str, Path | Delta] = {}
-        for image, files in self._files.items():
+    def merge(self) -> None:
+        """Leaves one file for each image, however many saves have failed."""
+        for files in self._files.values():
             while len(files) > 1:
                 copy_data(files[1], files[0])
                 files.pop(1).unlink()
+
+    def images(self) -> dict[str, Path | Delta]:
+        self.merge()
+        images: dict[str, Path | Delta] = {}
+        for image, files in self._files.items():
             whole = image in self._whole
             images[image] = files[0] if whole else Delta(files[0].stat().st_size, [Patch(files[0])])
         return images

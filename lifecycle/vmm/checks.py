@@ -1,13 +1,17 @@
 """What `snapbox doctor` says about running guests and building templates here."""
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from lifecycle.images.errors import MissingTool
 from lifecycle.images.programs import find_program
+from lifecycle.vmm import jail
 from lifecycle.vmm.choice import choose_driver
 from lifecycle.vmm.process import VmmError
 from snapstore.serving.host import fuse_problem
+
+DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
 class Check(NamedTuple):
@@ -33,6 +37,7 @@ def host_checks(firecracker: str | os.PathLike[str] | None = None) -> list[Check
             "install fuse3 and snapstore[mount]; until then guests run on whole copies" if problem else "",
         ),
         _program("mmdebstrap", "mmdebstrap", "builds templates from packages"),
+        _keyring(),
         _program("mke2fs", "e2fsprogs", "makes root disks"),
         _program("lz4", "lz4", "unpacks Debian's kernel for Firecracker"),
     ]
@@ -42,12 +47,29 @@ def host_checks(firecracker: str | os.PathLike[str] | None = None) -> list[Check
     return checks
 
 
+def state_folder_check(folder: Path) -> Check:
+    if problem := jail.folder_problem(folder):
+        return Check("state folder", False, problem, "choose another --state-dir, or remount with dev,exec")
+    return Check("state folder", True, f"{folder} can hold Firecracker's jails")
+
+
+def _keyring() -> Check:
+    """Where apt does not trust Debian's keys itself, as on Ubuntu, mmdebstrap finds them with gpg."""
+    if not DEBIAN_KEYRING.exists():
+        fix = "install the packages debian-archive-keyring and gpg"
+        return Check("keyring", False, "Debian's packages cannot be verified without its keys", fix)
+    if any(Path("/etc/apt/trusted.gpg.d").glob("debian-archive-*")):
+        return Check("keyring", True, "apt trusts Debian's keys")
+    return _program("gpg", "gpg", "lets mmdebstrap use Debian's keys")._replace(name="keyring")
+
+
 def _driver(name: str, path: str | os.PathLike[str] | None, fix: str) -> Check:
     try:
-        fingerprint = choose_driver(name, path).fingerprint
+        driver = choose_driver(name, path)
     except VmmError as error:
         return Check(name, False, str(error), fix)
-    return Check(name, True, f"version {fingerprint['version']}, {fingerprint['processor']}")
+    found = f"version {driver.fingerprint['version']}, {driver.fingerprint['processor']}"
+    return Check(name, True, f"{found}. {driver.warning}" if driver.warning else found)
 
 
 def _program(name: str, package: str, purpose: str) -> Check:

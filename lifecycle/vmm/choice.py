@@ -11,6 +11,8 @@ from lifecycle.vmm.qemu import Qemu
 
 def choose_driver(name: str = "auto", firecracker: str | os.PathLike[str] | None = None) -> Driver:
     if name == "qemu":
+        if firecracker:
+            raise VmmError("--firecracker has no use with --vmm qemu")
         return Qemu()
     if name == "firecracker":
         return _usable(Firecracker(firecracker))

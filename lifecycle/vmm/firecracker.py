@@ -1,12 +1,13 @@
 """Stock Firecracker under its jailer."""
 
+import errno
 import os
 import re
 import secrets
 import shutil
 import stat
 import subprocess
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from snapstore.serving.host import bind, keeps_holes, unmount_under
 Version = tuple[int, ...]
 
 _OLDEST: Version = (1, 8, 0)
+_BROKEN_VSOCK: tuple[Version, ...] = ((1, 16, 0), (1, 16, 1))
 _MAX_STATE_BYTES = 10_000_000
 _SLOWEST_DUMP_MIB_S = 20
 """A Full answers only once all memory is written, and untouched pages first come from the store."""
@@ -50,7 +52,20 @@ class Firecracker(Driver):
         release = ".".join(map(str, self.version))
         if self.version < _OLDEST:
             raise VmmError(f"Firecracker {release} is too old: 1.8 is the first that boots Debian's kernel")
-        self.fingerprint = {"vmm": self.name, "version": release, "processor": processor.model()}
+        if self.version in _BROKEN_VSOCK:
+            raise VmmError(
+                f"Firecracker {release} loses its vsock when a guest is paused or restored, which cuts the "
+                "guest's agent off: use 1.15, or 1.16.2 or later"
+            )
+        self.fingerprint = {"vmm": self.name, "version": release, **processor.fingerprint()}
+        if not api.sound_diffs(self.version, 0, network=True):
+            self.warning = (
+                f"The Diffs of Firecracker {release} miss data from the network, so each checkpoint copies "
+                "all of a guest's memory, which is slow. Use 1.13 or later."
+            )
+
+    def folder_problem(self, folder: Path) -> str | None:
+        return jail.folder_problem(folder)
 
     def create(self, folder: Path, shape: Shape, namespace: str | None) -> "FirecrackerVm":
         return FirecrackerVm(self, folder, shape, namespace)
@@ -65,6 +80,7 @@ class FirecrackerVm(Vm):
         self._name = secrets.token_hex(8)
         self._root = folder / driver.program.name / self._name / "root"
         self._diffs = api.sound_diffs(driver.version, shape.memory_mib) and keeps_holes(folder)
+        self._network_diffs = api.sound_diffs(driver.version, shape.memory_mib, network=True)
         self._booted = False
         self._needs_full = False
         self._linked: set[str] = set()
@@ -80,7 +96,8 @@ class FirecrackerVm(Vm):
 
     @property
     def next_is_diff(self) -> bool:
-        return self._diffs and not self._needs_full
+        # Nothing has reset the dirty pages of a booted VM yet, so its first Diff misses none.
+        return self._diffs and (self._network_diffs or self._booted) and not self._needs_full
 
     def link(self, name: str, path: Path) -> None:
         bind(path, self.images / name)
@@ -122,12 +139,10 @@ class FirecrackerVm(Vm):
             self._api.load_snapshot("loaded.state", "images/mem")
 
     def pause(self) -> None:
-        with self._explained():
-            self._api.pause()
+        self._change_state(self._api.pause)
 
     def resume(self) -> None:
-        with self._explained():
-            self._api.resume()
+        self._change_state(self._api.resume)
 
     def save(self, memory: Path) -> Saved:
         diff = self.next_is_diff
@@ -135,8 +150,14 @@ class FirecrackerVm(Vm):
         self._needs_full = True
         # It would merge a Diff into a file that is already there.
         (self._root / "saved.mem").unlink(missing_ok=True)
-        with self._explained():
-            self._api.create_snapshot("saved.state", "saved.mem", diff=diff)
+        try:
+            with self._explained():
+                self._api.create_snapshot("saved.state", "saved.mem", diff=diff)
+        except VmmError as error:
+            (self._root / "saved.mem").unlink(missing_ok=True)
+            if os.strerror(errno.ENOSPC) in str(error):
+                raise OSError(errno.ENOSPC, str(error)) from None
+            raise
         state_file = memory.with_suffix(".state")
         self._take_from_jail("saved.state", state_file, range(1, _MAX_STATE_BYTES + 1))
         state = state_file.read_bytes()
@@ -153,6 +174,15 @@ class FirecrackerVm(Vm):
             unmount_under(self._root)
         jail.remove_cgroups(self._folder)
         self._user.release()
+
+    def _change_state(self, request: Callable[[], None]) -> None:
+        """After a timeout the vCPUs' replies are out of step, and a later snapshot could be torn."""
+        try:
+            with self._explained():
+                request()
+        except VmmError as error:
+            self.process.abort(f"Firecracker could not pause or resume it, so it was ended ({error})")
+            raise
 
     def _start(self) -> None:
         for path in self.images.iterdir():

@@ -28,6 +28,10 @@ class Driver(ABC):
     writes_memory: bool
     """Whether the guest's writes go to the memory file. If not, `Vm.save_memory` gives them."""
 
+    def folder_problem(self, folder: Path) -> str | None:
+        """Why VMs cannot have their folders in this one, which need not exist yet."""
+        return None
+
     @abstractmethod
     def create(self, folder: Path, shape: Shape, namespace: str | None) -> "Vm":
         """Prepares a VM in an empty folder. Its card is on the tap in `namespace`, or leads nowhere."""

@@ -42,6 +42,15 @@ class User:
         self._lock.close()
 
 
+def folder_problem(folder: Path) -> str | None:
+    """A jail holds a copy of Firecracker and its own /dev/kvm, and both must work there."""
+    flags = os.statvfs(next(path for path in (folder, *folder.parents) if path.exists())).f_flag
+    options = [name for name, flag in (("nodev", os.ST_NODEV), ("noexec", os.ST_NOEXEC)) if flags & flag]
+    if not options:
+        return None
+    return f"{folder} is on a file system mounted {' and '.join(options)}, where Firecracker's jailer fails"
+
+
 def hand_over_tap(namespace: str, user: int) -> None:
     """Only its owner may open a tap without privileges."""
 
@@ -75,7 +84,7 @@ def remove_cgroups(folder: Path) -> None:
     """Removes the control groups noted in a VM's folder. The jailer leaves them behind."""
     try:
         name = (folder / CGROUP_FILE).read_text()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return
     for hierarchy in ("", "memory", "cpu", "pids") if name else ():
         with contextlib.suppress(OSError):

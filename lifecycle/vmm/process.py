@@ -17,6 +17,7 @@ TIMEOUT_S = 120
 CONSOLE_BYTES = 16 << 10
 _EXIT_PATIENCE_S = 30
 PID_FILE = "vmm.pid"
+GUEST_ENDED = "the guest shut down or crashed"
 
 
 class VmmError(Exception):
@@ -33,6 +34,7 @@ class VmmProcess:
         self._folder = folder
         self._workplace = workplace
         self._console = b""
+        self._aborted_for: str | None = None
         self._popen: subprocess.Popen[bytes] | None = None
 
     def start(self, command: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
@@ -89,14 +91,20 @@ class VmmProcess:
         words = " ".join(self.console().strip().splitlines()[-3:])
         return VmmError(f"{reason}: {words}" if words else reason)
 
-    def console(self) -> str:
+    def console(self, last_bytes: int = CONSOLE_BYTES) -> str:
         """The last output of the guest's serial port and of the VMM, without control characters."""
-        text = self._console.decode(errors="replace")
+        text = self._console[-last_bytes:].decode(errors="replace")
         return "".join(c for c in text if c.isprintable() or c == "\n")
 
     def signal(self, number: int) -> None:
         if self._popen is not None:
             self._popen.send_signal(number)
+
+    def abort(self, reason: str) -> None:
+        """Kills it without waiting. `ended` then gives this reason."""
+        if not self.ended.done():
+            self._aborted_for = reason
+            self.signal(signal.SIGKILL)
 
     def kill(self) -> None:
         if self._popen is not None:
@@ -113,7 +121,9 @@ class VmmProcess:
                 # A guest that floods its console waits for us, and costs the service little.
                 time.sleep(0.005)
         if popen.returncode == 0:
-            self.ended.set_result("the guest shut down or crashed")
+            self.ended.set_result(GUEST_ENDED)
+        elif self._aborted_for is not None:
+            self.ended.set_result(self._aborted_for)
         elif popen.returncode < 0:
             self.ended.set_result(f"the VMM was ended by a signal ({signal.strsignal(-popen.returncode)})")
         else:

@@ -101,7 +101,7 @@ def _why_no_diff(api: Firecracker, outbox: "_Outbox", made_head: bool) -> str | 
     if not made_head:
         return "the branch's head is not this Firecracker's last capture"
     if not api.diffs_are_sound():
-        return "dirty tracking is off, a balloon is attached, or this release writes corrupt Diffs"
+        return "dirty tracking is off, a balloon is attached, or this release's Diffs miss pages of such a VM"
     if not host.keeps_holes(outbox.outside):
         return f"the file system of {outbox.inside.parent} does not keep holes and written zeros apart"
     return None

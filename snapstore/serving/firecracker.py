@@ -24,8 +24,16 @@ class Refused(FirecrackerError):
     """Firecracker answered, and said no."""
 
 
-def sound_diffs(version: tuple[int, ...], memory_mib: int) -> bool:
-    """Two releases write corrupt Diffs once memory spans several slots."""
+class Stuck(Refused):
+    """A pause or a resume failed. Late replies of the vCPUs would be taken for those to later requests."""
+
+
+def sound_diffs(version: tuple[int, ...], memory_mib: int, *, network: bool = False) -> bool:
+    """Whether this release's Diffs hold every change to a guest of this size, with or without a network."""
+    # These mark a receive buffer dirty when the guest offers it, and not when a packet fills it.
+    if network and (1, 10) <= version < (1, 13):
+        return False
+    # These write corrupt Diffs once memory spans several slots.
     return version not in ((1, 14, 0), (1, 14, 1)) or memory_mib <= 3072
 
 
@@ -82,10 +90,10 @@ class Firecracker:
         self.put("/actions", {"action_type": "InstanceStart"})
 
     def pause(self) -> None:
-        self.patch("/vm", {"state": "Paused"})
+        self._change_state("Paused")
 
     def resume(self) -> None:
-        self.patch("/vm", {"state": "Resumed"})
+        self._change_state("Resumed")
 
     def create_snapshot(self, state_path: StrPath, memory_path: StrPath, *, diff: bool = False) -> None:
         body = {
@@ -116,10 +124,19 @@ class Firecracker:
         if not machine.get("track_dirty_pages"):
             return False
         version = self.version()
-        if not sound_diffs(version, int(machine.get("mem_size_mib", 0))):
+        network = bool(self.get("/vm/config").get("network-interfaces"))
+        if not sound_diffs(version, int(machine.get("mem_size_mib", 0)), network=network):
             return False
         # A Diff misses what a balloon or an unplugged slot discards.
         return not self._has("/balloon") and not (version >= (1, 14) and self._has("/hotplug/memory"))
+
+    def _change_state(self, state: str) -> None:
+        try:
+            self.patch("/vm", {"state": state})
+        except Refused as error:
+            if "vcpu" not in str(error).lower():
+                raise
+            raise Stuck(f"{error}. This VM cannot be trusted: end it, and load its last snapshot") from None
 
     def _has(self, route: str) -> bool:
         try:

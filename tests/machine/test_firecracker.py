@@ -1,26 +1,33 @@
 """Machines on real Firecracker under its jailer. One story runs once; the tests judge what it saw."""
 
+import hashlib
 import os
+import random
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from gateway.net.namespace import Namespace
-from gateway.wiring import GATEWAY_MAC
+from gateway.wiring import GATEWAY_ADDRESS, GATEWAY_MAC
 from lifecycle.machine import Host
 from lifecycle.machine.description import LABEL, describe
 from lifecycle.templates import Recipe, Templates
 from lifecycle.vmm import Shape, VmmError, choose_driver
 from lifecycle.vmm.firecracker import Firecracker, FirecrackerVm
 from snapstore.errors import Superseded
-from tests.machine.guests import ASK_THE_GATEWAY, Guest, leftovers, open_store
+from tests.machine.guests import ASK_THE_GATEWAY, TIMEOUT_S, Guest, leftovers, open_store
 from tests.support import kvm
 from tests.support.guest import DISK_BYTES, guest_parts
+from tests.support.service import eventually
 
 pytestmark = [pytest.mark.firecracker, pytest.mark.slow, pytest.mark.timeout(1800)]
 
 MEMORY_MIB = 192
+DOWNLOADED = random.Random(1).randbytes(40_000)
+# What arrives stays in the network card's buffers until it is told to go on.
+DOWNLOAD = f"""mkfifo /run/go /run/sum; exec 3<> /dev/tcp/{GATEWAY_ADDRESS}/80
+read < /run/go; head -c {len(DOWNLOADED)} <&3 | md5sum > /run/sum"""
 
 
 def mark(guest, word):
@@ -74,13 +81,23 @@ def story(location, template, firecracker):
     ):
         patch.setattr(FirecrackerVm, "save", noting_the_kind)
         seen["refusal"] = host.refusal(template)
-        with Guest(host.start(template, memory=False)) as guest:
+        with Namespace() as namespace, Guest(host.start(template, namespace.path, memory=False)) as guest:
             sleeper = guest.spawn(["sleep", "10000"])
             mark(guest, "created")
-            paused = guest.checkpoint("fc", stay_frozen=True)
+            guest.spawn(["bash", "-c", DOWNLOAD])
+            namespace.listener.settimeout(TIMEOUT_S)
+            with namespace.listener.accept()[0] as connection:
+                booted = guest.checkpoint("fc")
+                connection.sendall(DOWNLOADED)
+                guest.run(f"until grep -q ':{len(DOWNLOADED):08X} ' /proc/net/tcp; do sleep 1; done")
+                guest.checkpoint("fc", stay_frozen=True)
         epoch = store.take_over("fc", "node")
+        # The rest is about Diffs, and receives nothing that matters.
+        seen["version"] = seen["driver"].version
+        patch.setattr(seen["driver"], "version", max(seen["version"], (1, 13, 0)))
 
         with Namespace() as namespace, Guest(host.start("fc", namespace.path)) as guest:
+            seen["download"] = guest.run("echo > /run/go; cat /run/sum")
             seen["network"] = guest.run(ASK_THE_GATEWAY)
             seen["resumed"] = marks(guest), guest.run(f"cat /proc/{sleeper}/comm")
             mark(guest, "loaded")
@@ -107,7 +124,10 @@ def story(location, template, firecracker):
             mark(other, "other")
             seen["forks"] = marks(one), marks(other)
             seen["jails"] = confinement(one.machine.pid), confinement(other.machine.pid)
-        seen["bytes"] = paused.new_bytes, loaded.new_bytes
+            one.spawn(["/run/snapbox/busybox", "poweroff", "-f"])
+            eventually(lambda: one.machine.says_halted, TIMEOUT_S)
+            seen["powered_off"] = one.machine.end_reason
+        seen["bytes"] = booted.new_bytes, loaded.new_bytes
     seen["left"] = leftovers(node) + [
         str(jail["limit_file"]) for jail in seen["jails"] if jail["limit_file"].exists()
     ]
@@ -141,19 +161,28 @@ def test_a_resumed_guest_reaches_the_tap_of_its_namespace(seen):
     assert GATEWAY_MAC in seen["network"]
 
 
+def test_a_download_across_a_checkpoint_is_whole(seen):
+    assert seen["download"].split()[0] == hashlib.md5(DOWNLOADED).hexdigest()
+    assert seen["kinds"][:2] == ["whole", "whole" if (1, 10) <= seen["version"] < (1, 13) else "Diff"]
+
+
+def test_a_power_off_leaves_firecracker_running_and_shows_on_the_console(seen):
+    assert seen["powered_off"] is None
+
+
 def test_a_loaded_vm_is_checkpointed_by_a_diff_and_rolls_back_to_it(seen):
-    assert seen["kinds"][:2] == ["whole", "Diff"]
+    assert seen["kinds"][2] == "Diff"
     assert seen["rolled_back"] == both("created", "loaded")
     assert seen["bytes"][1] < seen["bytes"][0]
 
 
 def test_the_pages_of_a_diff_whose_save_failed_are_in_the_next_checkpoint(seen):
-    assert seen["kinds"][2:4] == ["Diff", "Diff"]
+    assert seen["kinds"][3:5] == ["Diff", "Diff"]
     assert seen["after_failed_save"] == both("created", "loaded", "unsaved")
 
 
 def test_a_lost_diff_is_followed_by_a_full(seen):
-    assert seen["kinds"][4:] == ["whole"]
+    assert seen["kinds"][5:] == ["whole"]
     assert seen["after_failed_cut"] == both("created", "loaded", "unsaved", "uncut")
 
 
@@ -176,11 +205,13 @@ def test_each_vmm_has_its_own_user_root_network_and_limits_and_leaves_nothing(se
         ((1, 14, 1), 8192, False),
         ((1, 14, 1), 3072, True),
         ((1, 14, 2), 8192, True),
+        ((1, 9, 1), 128, True),
+        ((1, 10, 0), 128, False),
+        ((1, 12, 1), 128, False),
+        ((1, 13, 0), 128, True),
     ],
 )
-def test_no_diff_of_firecracker_1_14_0_or_1_14_1_is_trusted_above_3_gib(
-    tmp_path, version, memory_mib, trusted
-):
+def test_no_diff_is_trusted_of_a_release_that_misses_pages(tmp_path, version, memory_mib, trusted):
     if os.geteuid() != 0:
         pytest.skip("the jailer needs root")
     driver = Firecracker(kvm.firecracker())

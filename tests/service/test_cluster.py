@@ -227,10 +227,13 @@ def test_a_node_that_cannot_load_a_snapshot_passes_it_on_or_says_why(cluster, no
         assert note(newer.connect(sandbox.sandbox_id)) == "one"
         assert newer.vmm_pids() == []
 
-        run(sandbox, "echo disk > file; sync")
+        # Both writes are only in the guest's page cache when the pause begins.
+        run(sandbox, "echo old > file; sync")
+        sandbox.files.write_files([{"path": "file", "data": "disk"}, {"path": "new", "data": " too"}])
         sandbox.pause()
         newer.connect(sandbox.sandbox_id, on_resume="reboot")
-        assert (run(sandbox, "cat file"), len(newer.vmm_pids())) == ("disk", 1)
+        assert (run(sandbox, "cat file new"), len(newer.vmm_pids())) == ("disk too", 1)
+        assert sandbox.get_info().metadata == {}
         assert newer.stop() == 0
     with pytest.raises(e2b.SandboxException, match=r"no node can load.*'99\.0'.*reboot"):
         sandbox.connect()

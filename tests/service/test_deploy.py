@@ -32,9 +32,13 @@ def test_the_containerfile(parse):
     assert copied and all((ROOT / name).exists() for name in copied)
 
 
-def test_the_kubernetes_manifest(parse):
+@pytest.mark.parametrize(("pod", "host"), [("10.0.0.5", "10.0.0.5"), ("fd00::5", "[fd00::5]")])
+def test_the_kubernetes_manifest(parse, pod, host):
     text = (ROOT / "deploy/kubernetes/snapbox.yaml").read_text()
-    filled = text.replace("$(POD_IP)", "10.0.0.5").replace("$(SNAPBOX_VMM)", "firecracker")
+    filled = text.replace("$(POD_IP)", pod).replace("$(SNAPBOX_VMM)", "firecracker")
     args = parse(re.findall(r"^ +- (serve|--.*)$", filled, re.MULTILINE))
-    assert f"containerPort: {args.port}" in text and args.advertise.endswith(f":{args.port}")
+    assert f"containerPort: {args.port}" in text and (args.host, args.advertise) == (
+        "::",
+        f"http://{host}:{args.port}",
+    )
     assert set(re.findall(r"httpGet:\s+path: (.*)", text)) == {"/health", "/metrics"} < OPEN_PATHS

@@ -169,7 +169,10 @@ def test_after_a_restore_the_agent_connects_but_never_answers(node, create, fold
     assert run(neighbour, "echo unharmed") == "unharmed"
     with pytest.raises(e2b.ServiceBusyException, match="does not answer"):
         sandbox.pause(strict=True, retries=0)
-    assert sandbox.pause()
+    eventually(lambda: "snapbox.unresponsive" in sandbox.get_info().metadata)
+    assert not node.client.checkpoint(sandbox.sandbox_id).agent_answered
+    paused = node.http.post(f"/sandboxes/{sandbox.sandbox_id}/pause")
+    assert paused.status_code == 204 and "had not written its disk out" in paused.headers["Snapbox-Notice"]
     assert sandbox.get_info().envd_unresponsive_at_pause
 
     with Service(node.store, folder / "impatient", "--agent-timeout", "1") as impatient:
@@ -178,6 +181,7 @@ def test_after_a_restore_the_agent_connects_but_never_answers(node, create, fold
         assert (state_of(impatient, sandbox), impatient.vmm_pids()) == ("paused", [])
         impatient.stop()
     assert run(sandbox.connect(on_resume="reboot"), "cat file") == "kept"
+    assert list(sandbox.get_info().metadata) == ["snapbox.unsynced"]
 
 
 def test_a_fork_bomb_and_a_full_disk_harm_that_sandbox_alone(node, create):

@@ -60,9 +60,12 @@ def test_sigterm_pauses_every_sandbox_and_their_handles_carry_on(folder):
         sandboxes = [node.create(), node.create()]
         for number, sandbox in enumerate(sandboxes):
             start_notebook(sandbox, number)
+        brief = node.create()
+        kept = node.client.checkpoint(brief.sandbox_id, "keep", retention_s=7 * 86400)
+        brief.set_timeout(2)
         vmms = node.vmm_pids()
         assert node.stop() == 0
-        assert [process_state(pid) for pid in vmms] == [None, None]
+        assert [process_state(pid) for pid in vmms] == [None] * len(vmms)
         assert mounts_under(node.state_dir) == []
         with Store(node.store) as store:
             assert store.records.names("nodes/") == []
@@ -71,6 +74,8 @@ def test_sigterm_pauses_every_sandbox_and_their_handles_carry_on(folder):
         assert [state_of(node, sandbox) for sandbox in sandboxes] == ["paused", "paused"]
         assert [note(sandbox) for sandbox in sandboxes] == ["0", "1"]
         assert sandboxes[0].get_info().metadata == {}
+        eventually(lambda: state_of(node, brief) == "gone")
+        assert [entry.id for entry in node.client.history(brief.sandbox_id)] == [kept.id]
 
 
 def test_a_change_larger_than_the_spool_can_still_be_paused(folder):

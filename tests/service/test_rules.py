@@ -69,6 +69,25 @@ def test_automatic_checkpoints_never_push_out_the_others():
     assert ids(sandbox) == ["start", "labelled", "undo", "auto48", "auto49"]
 
 
+def test_a_silent_guests_checkpoints_push_out_none_at_which_it_answered():
+    sandbox = record()
+    add(sandbox, "good")
+    for number in range(50):
+        add(sandbox, f"auto{number}", answered=False)
+        add(sandbox, f"asked{number}", "requested", answered=False)
+        history.trim(sandbox, keep=1)
+    assert ids(sandbox) == ["start", "good", "auto49", "asked49"]
+
+
+def test_a_retention_stays_when_its_label_moves():
+    sandbox = record()
+    add(sandbox, "week", "requested", label="good", expires_at=time.time() + 7 * 86400)
+    for number in range(3):
+        add(sandbox, f"later{number}", "requested", label="good")
+        history.trim(sandbox, keep=1)
+    assert [entry.id for entry in sandbox.retained] == ["week"]
+
+
 def test_an_old_head_outlives_retention():
     sandbox = record()
     for number in range(3):

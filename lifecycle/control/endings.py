@@ -1,0 +1,82 @@
+"""What becomes of a sandbox whose VM ends by itself. Its disk is kept as it was left."""
+
+import logging
+import time
+
+from lifecycle.control.node import Node
+from lifecycle.control.records import Checkpoint, Kind, Sandbox
+from lifecycle.control.running import Running
+from lifecycle.control.states import Event
+from lifecycle.errors import ServiceError
+from lifecycle.machine.ending import Ending, ending_of
+from lifecycle.vmm import VmmError
+from snapstore.errors import Conflict, Denied, NoSpace, SnapstoreError, Unavailable
+
+log = logging.getLogger(__name__)
+
+MAX_REBOOTS = 5
+REBOOT_WINDOW_S = 300
+
+_WORDS = {
+    Ending.REBOOT: "the guest rebooted",
+    Ending.POWER_OFF: "the guest powered off",
+    Ending.PANIC: "the guest's kernel panicked",
+}
+
+
+async def attend(node: Node, running: Running) -> None:
+    """The caller holds the sandbox's lock. If this raises, the disk is still there for the next attempt."""
+    machine = running.guest.machine
+    ending = ending_of(str(machine.end_reason), machine.console())
+    why = _WORDS.get(ending, str(machine.end_reason))
+    # After a failure of the VMM, the guest's processes are worth having back too.
+    disk = await _keep_disk(running, "abandoned" if ending is Ending.VMM else "automatic")
+    await running.settle()
+    head = running.record.head
+    if disk is not None and ending is Ending.VMM:
+        head = next((entry.id for entry in running.record.checkpoints if entry.id == disk.parent), head)
+        await running.move_head(head)
+        why += f"; its disk as it was left is checkpoint {disk.id}"
+    fields = {"sandbox": running.record.id, "checkpoint": head}
+    if disk is not None and ending is Ending.REBOOT:
+        if (obstacle := await _reboot(node, running, disk)) is None:
+            log.info("%s, and runs on from its disk", why, extra=fields)
+            return
+        why += f", but {obstacle}"
+
+    def stop(record: Sandbox) -> None:
+        record.apply(Event.PAUSE)
+        record.interrupted, record.warnings = True, {"ended": why}
+        if disk is None or ending in (Ending.VMM, Ending.PANIC):
+            record.fall_back(head)
+
+    await running.settle(stop)
+    await node.drop(running)
+    log.warning("its VM ended, so it is paused at a checkpoint: %s", why, extra=fields)
+
+
+async def _keep_disk(running: Running, kind: Kind) -> Checkpoint | None:
+    if running.last_disk is None and not running.guest.machine.stopped:
+        try:
+            running.last_disk = await running.cut(kind, disk_alone=True)
+        except (Unavailable, Denied, NoSpace, Conflict):
+            raise
+        except (SnapstoreError, VmmError) as error:
+            log.error("cannot keep its disk as it was left: %s", error, extra={"sandbox": running.record.id})
+    return running.last_disk
+
+
+async def _reboot(node: Node, running: Running, disk: Checkpoint) -> str | None:
+    """Returns why not, if the disk was not booted."""
+    now = time.monotonic()
+    running.reboots = [*(then for then in running.reboots if now - then < REBOOT_WINDOW_S), now]
+    if len(running.reboots) > MAX_REBOOTS:
+        return f"it has done so {MAX_REBOOTS} times in {REBOOT_WINDOW_S // 60} minutes"
+    if node.leases.draining:
+        return "its node is shutting down"
+    await running.guest.stop()
+    try:
+        running.replace_guest(await node.start_guest(running.record, disk))
+    except (ServiceError, SnapstoreError, VmmError) as error:
+        return f"its disk did not boot ({error})"
+    return None

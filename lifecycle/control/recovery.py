@@ -1,0 +1,50 @@
+"""Where a sandbox stands in the store when no node runs it."""
+
+import contextlib
+
+from pydantic import ValidationError
+
+from lifecycle.control.claim import flush_leftovers
+from lifecycle.control.records import Checkpoint, Sandbox
+from lifecycle.control.registry import read
+from lifecycle.control.running import ENTRY_LABEL
+from lifecycle.control.states import State
+from snapstore.errors import NotFound
+from snapstore.limits import MAX_STAGED
+from snapstore.results import SnapshotInfo
+from snapstore.store import Store
+
+
+async def durable_line(store: Store, record: Sandbox) -> tuple[list[Checkpoint], int]:
+    """The checkpoints up to the branch's head that the record lacks, or else the head alone; and the epoch.
+
+    An owner can die between its commits and its record.
+    """
+    branch = await read(lambda: store.branch(record.branch))
+    if branch.staged:
+        await flush_leftovers(store, record.branch)
+        branch = await read(lambda: store.branch(record.branch))
+    known = {entry.id: entry for entry in record.checkpoints}
+    if record.state is State.PAUSED or branch.head is None:
+        return [known[record.head]], branch.epoch
+    if branch.head in known:
+        return [known[branch.head]], branch.epoch
+    line = [await _entry(store, branch.head)]
+    newest = max(entry.time for entry in known.values())
+    with contextlib.suppress(NotFound):
+        while (parent := line[0].parent) and parent not in known and len(line) <= MAX_STAGED:
+            # An older one was in the record once, and has been deleted.
+            if (entry := await _entry(store, parent)).time <= newest:
+                break
+            line.insert(0, entry)
+    return line, branch.epoch
+
+
+async def _entry(store: Store, snapshot: str) -> Checkpoint:
+    info: SnapshotInfo = await read(lambda: store.show(snapshot))
+    try:
+        entry = Checkpoint.model_validate_json(info.labels.get(ENTRY_LABEL, ""))
+    except ValidationError:
+        entry = Checkpoint(id="", time=info.time, kind="recovered")
+    found = {"id": info.id, "parent": info.parent, "kind": "recovered", "memory": "mem" in info.images}
+    return entry.model_copy(update=found)
