@@ -313,10 +313,11 @@ def stalls(table: Table, folder: Path) -> None:
     calm = statistics.mean(times["calm"])
     for place, case in enumerate(cases):
         mean, is_target = statistics.mean(times[case]), case == "hedged"
+        requests = statistics.mean(sent[place :: len(cases)])
         table.add(
             "A resume's 14 requests, "
             + ("with no stalls" if case == "calm" else f"1 in 20 stalled 1 s, {case}"),
-            f"mean {seconds(mean)}, worst {seconds(max(times[case]))}, {statistics.mean(sent[place::3]):.1f} sent",
+            f"mean {seconds(mean)}, worst {seconds(max(times[case]))}, {requests:.1f} sent",
             "",
             mean / calm,
             "at most 1.5" if is_target else "",

@@ -14,11 +14,12 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
 
-Pool = Literal["compute", "transfer", "demand"]
-"""A job never waits for another in its own pool. Demand has its own so as not to queue behind prefetch."""
+Pool = Literal["compute", "transfer", "demand", "upkeep"]
+"""A job never waits for another in its own pool. Demand has its own so as not to queue behind prefetch,
+and upkeep so that saves do not queue behind gc."""
 
 CORES = min(len(os.sched_getaffinity(0)), 16)
-_THREADS: dict[Pool, int] = {"compute": CORES, "transfer": 32, "demand": 16}
+_THREADS: dict[Pool, int] = {"compute": CORES, "transfer": 32, "demand": 16, "upkeep": 16}
 
 
 class Job(Protocol[_R_co]):

@@ -9,13 +9,13 @@ import builtins
 import os
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from snapstore.backends.objects import create_config, read_config
 from snapstore.backends.opening import open_backend
-from snapstore.errors import Conflict, Damaged, InvalidInput, NotAStore, NotFound, WrongKey
+from snapstore.errors import Conflict, Damaged, InvalidInput, NotAStore, NotFound, SnapstoreError, WrongKey
 from snapstore.formats import names
 from snapstore.host import Host
 from snapstore.limits import PAGE
@@ -209,10 +209,20 @@ class Store:
         moves.rollback(self._connect(), branch, target, epoch)
         return target.id
 
-    def list(self, prefix: str = "") -> builtins.list[BranchInfo]:
+    def list(
+        self, prefix: str = "", *, on_damage: Callable[[SnapstoreError], None] | None = None
+    ) -> builtins.list[BranchInfo]:
+        """Return the branches. `on_damage` hears of each branch and staged snapshot that cannot be read.
+
+        Without it a damaged branch raises. A damaged staged snapshot raises only when its branch is used.
+        """
         node = self._connect()
-        staged = [entry for entry in node.spool.entries() if entry.manifest.branch.startswith(prefix)]
-        return history.describe_branches(node.branches.all(prefix), staged)
+        staged, unreadable = node.spool.read()
+        if on_damage:
+            for entry in unreadable:
+                on_damage(entry.error)
+        staged = [entry for entry in staged if entry.manifest.branch.startswith(prefix)]
+        return history.describe_branches(node.branches.all(prefix, on_damage), staged)
 
     def branch(self, name: str) -> BranchInfo:
         node = self._connect()
@@ -254,7 +264,9 @@ class Store:
         """Delete a branch and what this node has staged on it, or have all branches release a snapshot."""
         node = self._connect()
         if "~" not in target and not names.is_id(target.lower()):
-            staged = node.spool.entries(target)
+            readable, unreadable = node.spool.read()
+            unreadable = node.spool.unreadable_of(target, readable, unreadable)
+            staged = unreadable or any(entry.manifest.branch == target for entry in readable)
             try:
                 node.branches.delete(target, epoch)
                 deleted = True
@@ -263,7 +275,7 @@ class Store:
             if staged:
                 from snapstore.save.staging import discard
 
-                discard(node, target)
+                discard(node, target, unreadable)
             if deleted or staged:
                 return
         history.delete_snapshot(node, self._durable(target).id, epoch)
@@ -310,16 +322,36 @@ class Store:
         return collect(self._connect(), dry_run=dry_run, patience_s=patience_s)
 
     def verify(self, rev: str | None = None, *, progress: Progress | None = None) -> Verified:
-        """Check every byte of the store, or of one snapshot's packs. Later saves avoid what is damaged."""
+        """Check every byte of the store and spool, or of one snapshot. Later saves avoid what is damaged."""
         from snapstore.collect.verify import verify
 
-        return verify(self._connect(), None if rev is None else self._durable(rev).id, progress)
+        node = self._connect()
+        found = verify(node, None if rev is None else self._durable(rev).id, progress)
+        if rev is None and node.spool.folders():
+            from snapstore.save.lost import find_lost
+
+            _add_lost(find_lost(node), found.damaged_objects, found.damaged_snapshots)
+        return found
+
+    def foreign_files(self) -> builtins.list[str]:
+        """Return the files in the store, and in this node's spool, that other programs left."""
+        node = self._connect()
+        stored = [
+            f"{self.location}/{name}" for name, _ in self.backend.list("") if node.objects.is_foreign(name)
+        ]
+        return stored + node.spool.foreign_files()
 
     def repair(self) -> Repaired:
-        """Mend what this node's cache, or another copy of a page in the store, can supply."""
-        from snapstore.collect.repair import repair
+        """Mend what this node's cache, or another copy of a page in the store, can supply.
 
-        return repair(self._connect())
+        Staged snapshots that are damaged, and those staged on them, are set aside and reported as lost.
+        """
+        from snapstore.collect.repair import repair
+        from snapstore.save.lost import set_lost_aside
+
+        done = repair(node := self._connect())
+        _add_lost(set_lost_aside(node), done.lost_objects, done.lost_snapshots)
+        return done
 
     def copy(
         self, rev: str, to: Store | StrPath, *, branch: str | None = None, progress: Progress | None = None
@@ -332,7 +364,7 @@ class Store:
             start = rev.partition("~")[0]
             if branch is None:
                 by_id = names.is_id(start.lower()) or not any(
-                    found.name == start for found in self.list(start)
+                    found.name == start for found in self.list(start, on_damage=lambda _: None)
                 )
                 branch = view.manifest.branch if by_id else start
             target = to if isinstance(to, Store) else stack.enter_context(self._sibling(to))
@@ -408,3 +440,9 @@ class Store:
         if staged := node.spool.find(found.id):
             self.flush(staged.manifest.branch)
         return found
+
+
+def _add_lost(lost: Mapping[str, Damaged], objects: dict[str, str], snapshots: dict[str, list[str]]) -> None:
+    for snapshot, error in lost.items():
+        objects[error.name] = error.cause
+        snapshots[snapshot] = [error.name]

@@ -33,12 +33,23 @@ def parse_age(text: str | float) -> float:
     if not isinstance(text, str):
         if text >= 0:
             return float(text)
+    elif re.search(r"\d\s*(M|(?i:mo|mos|mon|months?))(?![A-Za-z])", text):
+        raise InvalidInput(
+            f"{text!r} is ambiguous: write minutes as 'min', and months as days or weeks, such as 180d"
+        )
     elif re.fullmatch(f"(?:{_AGE_PART}){{1,8}}", typed := text.strip().lower(), re.ASCII):
         seconds = {word: length for length, names in _AGE_UNITS.items() for word in names.split()}
         parts = re.findall(_AGE_PART, typed)
         if all(unit in seconds for _, unit in parts):
             return sum(float(number) * seconds[unit] for number, unit in parts)
     raise InvalidInput(f"{text!r} is not an age; write one like 90s, 15m, 12h or 2d")
+
+
+def format_age(seconds: float) -> str:
+    """In the largest unit that the age fills, spelled out."""
+    length = max((length for length in _AGE_UNITS if length <= seconds), default=1)
+    number = round(seconds / length, 2)
+    return f"{number:g} {_AGE_UNITS[length].split()[-2 if number == 1 else -1]}"
 
 
 def format_size(size: float) -> str:

@@ -8,12 +8,16 @@ from contextlib import contextmanager, suppress
 
 import xxhash
 
+from snapstore import accounts
 from snapstore.backends.protocol import Bytes, Listed
+from snapstore.backends.space import Reserve
 from snapstore.errors import Conflict, Denied, NoSpace, NotAStore, NotFound, SnapstoreError, Unavailable
+from snapstore.formats import names
+from snapstore.formats.names import SCRATCH
 from snapstore.limits import MAX_OBJECT_BYTES
 
-SCRATCH = "tmp/"
 _MOST_PARTS = 1024
+_MOST_STUB_BYTES = 128
 
 
 def describe(error: OSError, doing: str) -> SnapstoreError:
@@ -39,8 +43,7 @@ def make_folder(path: str, mode: int = 0o777) -> None:
     if not os.path.isdir(path):
         parent = os.path.dirname(path)
         make_folder(parent)
-        with suppress(FileExistsError):
-            os.mkdir(path, mode)
+        accounts.make_one_folder(path, mode)
         sync_folder(parent)
 
 
@@ -49,6 +52,7 @@ class DirectoryBackend:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.location = os.path.realpath(os.path.expanduser(path))
+        self._reserve = Reserve(self.location)
 
     def get(self, name: str, offset: int, length: int) -> bytes:
         try:
@@ -94,7 +98,8 @@ class DirectoryBackend:
             raise describe(error, f"delete {path}") from error
 
     def close(self) -> None:
-        pass
+        if self._reserve.lent_bytes:
+            self._reserve.fill()
 
     def _walk(self, folder: str, prefix: str) -> Iterator[Listed]:
         with (
@@ -105,17 +110,41 @@ class DirectoryBackend:
                 name = folder + entry.name
                 if not name.startswith(prefix):
                     continue
-                if entry.is_dir():
-                    yield from self._walk(name + "/", prefix)
-                else:
-                    with suppress(FileNotFoundError):
+                try:
+                    if entry.is_dir():
+                        yield from self._walk(name + "/", prefix)
+                    else:
                         yield Listed(name, entry.stat().st_size)
+                except FileNotFoundError:
+                    pass
+                except OSError:
+                    # Such as `lost+found`, or a loop of links. Ours must be listed whole or not at all.
+                    if names.is_ours(name) or names.is_our_folder(name + "/"):
+                        raise
 
     def _write(self, name: str, parts: Sequence[Bytes], *, conditional: bool, expected: str | None) -> None:
+        frees_space = _helps_to_free_space(name, parts, expected)
+        if not frees_space:
+            self._reserve.fill()
+        try:
+            self._write_once(name, parts, conditional, expected)
+        except NoSpace:
+            if not frees_space:
+                raise
+            self._reserve.lend()
+            self._write_once(name, parts, conditional, expected)
+        if name == names.CONFIG:
+            self._reserve.fill()
+
+    def _write_once(self, name: str, parts: Sequence[Bytes], conditional: bool, expected: str | None) -> None:
         path = f"{self.location}/{name}"
         folder = os.path.dirname(path)
         try:
-            make_folder(self.location, 0o700)
+            if not os.path.isdir(self.location):
+                # A new store is its maker's, even root's in another's folder: it will hold guests' memory.
+                make_folder(os.path.dirname(self.location))
+                os.makedirs(self.location, 0o700, exist_ok=True)
+                sync_folder(os.path.dirname(self.location))
             make_folder(folder)
             # gc clears the scratch folder of what crashed writers left, and may take a live file too.
             for attempts_left in (2, 1, 0):
@@ -138,7 +167,7 @@ class DirectoryBackend:
         make_folder(f"{self.location}/{SCRATCH[:-1]}")
         path = f"{self.location}/{SCRATCH}{os.urandom(12).hex()}"
         try:
-            with open(path, "xb", buffering=0) as file:
+            with open(accounts.create(path, os.O_WRONLY | os.O_EXCL, 0o666), "wb", buffering=0) as file:
                 for start in range(0, len(parts), _MOST_PARTS):
                     _write_all(file.fileno(), parts[start : start + _MOST_PARTS])
                 os.fsync(file.fileno())
@@ -162,6 +191,15 @@ class DirectoryBackend:
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child would otherwise keep it.
             os.close(lock)
+
+
+def _helps_to_free_space(name: str, parts: Sequence[Bytes], expected: str | None) -> bool:
+    """Replacing an object, as `forget` and `delete` do, and the new objects that gc makes."""
+    if name.startswith(names.DATA):
+        return not name.endswith("." + "0" * 16)  # A save writes a pack's first generation.
+    if name.startswith(names.SNAPSHOTS):
+        return sum(map(len, parts)) <= _MOST_STUB_BYTES
+    return expected is not None or name == names.STATE or name.startswith(names.CATALOGUES)
 
 
 def _write_all(fd: int, parts: Sequence[Bytes]) -> None:

@@ -4,10 +4,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from snapstore.backends.directory import SCRATCH
 from snapstore.backends.protocol import Backend, Listed
 from snapstore.errors import Conflict, Damaged, NotAStore, NotFound
-from snapstore.formats import fields, names
+from snapstore.formats import fields, foreign, names
 from snapstore.formats.config import Config
 from snapstore.formats.envelope import Sealer
 from snapstore.host import Done, Host, Job
@@ -48,11 +47,14 @@ def create_config(backend: Backend, key: bytes | None) -> Config | None:
 
 def _holds_other_files(backend: Backend) -> bool:
     if backend.remote:
-        return any(not found.name.startswith(names.PROBE) for found in backend.list(""))
+        return any(
+            not (name.startswith(names.PROBE) or foreign.is_litter(name)) for name, _ in backend.list("")
+        )
     # Only the top level is read: the folder may be someone's whole home.
     try:
-        return bool(set(os.listdir(backend.location)) - {SCRATCH[:-1], "lost+found"}) or any(
-            len(found.name) != len(SCRATCH) + 24 for found in backend.list(SCRATCH)
+        others = set(os.listdir(backend.location)) - {names.SCRATCH[:-1], "lost+found"}
+        return not all(map(foreign.is_litter, others)) or not all(
+            names.is_ours(name) for name, _ in backend.list(names.SCRATCH)
         )
     except FileNotFoundError:
         return False
@@ -92,6 +94,21 @@ class Objects:
 
     def swap(self, name: str, body: bytes, expected: str | None) -> str:
         return self.backend.swap(name, self.sealer.seal(name, body), expected)
+
+    def listed(self, prefix: str) -> list[Listed]:
+        """List the store's objects, without the foreign files among them."""
+        return [found for found in self.backend.list(prefix) if not self.is_foreign(found.name)]
+
+    def is_foreign(self, name: str) -> bool:
+        if not names.is_ours(name):
+            return True
+        if not (
+            name.startswith((names.BRANCHES, names.RECORDS))
+            and foreign.may_be_foreign(name.partition("/")[2])
+        ):
+            return False
+        found = self.fetch(name)
+        return found is None or foreign.is_foreign(self.sealer, name, found[0])
 
     def has_body_size(self, listed: Listed, size: int) -> bool:
         return listed.size == size + self.sealer.overhead_bytes

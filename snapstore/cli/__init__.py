@@ -1,26 +1,33 @@
 """The `snapstore` command. Start-up is part of every figure, so a command loads only what it uses."""
 
-import argparse
+# Only modules that Python has loaded already: until `command` runs, Ctrl-C prints a traceback.
+import _signal  # type: ignore[import-not-found]
 import gc
 import os
-import signal
 import sys
-
-from snapstore.cli.arguments import UsageError
-from snapstore.cli.context import Context, printable
-from snapstore.cli.parsing import parse
-from snapstore.errors import SnapstoreError
-
-
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM unwinds as Ctrl-C does, so that both clean up."""
 
 
 def command() -> None:
     """The whole of a process, which can take liberties that `main` cannot."""
+    on_interrupt = _signal.getsignal(_signal.SIGINT)
+
+    def leave_at_once_on_interrupt() -> None:
+        if on_interrupt is _signal.default_int_handler:  # A shell ignores it for a job in the background.
+            _signal.signal(_signal.SIGINT, _leave)
+
+    leave_at_once_on_interrupt()
     gc.set_threshold(50_000)  # Imports make many objects and no garbage.
+    import argparse
+
+    from snapstore.cli.running import run
+
     vars(argparse)["_"] = str  # Looking for translations would import `locale`.
-    status = main()
+    try:
+        _signal.signal(_signal.SIGINT, on_interrupt)
+        status = run(sys.argv[1:])
+        leave_at_once_on_interrupt()
+    except KeyboardInterrupt:
+        _leave()
     if sys.stderr:
         sys.stderr.flush()
     os._exit(status)  # All is closed, and taking the modules apart is a tenth of a short command.
@@ -28,65 +35,13 @@ def command() -> None:
 
 def main(argv: list[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    _prepare_process()
+    from snapstore.cli.running import run
+
+    return run(sys.argv[1:] if argv is None else argv)
+
+
+def _leave(*_: object) -> None:
     try:
-        try:
-            _run(sys.argv[1:] if argv is None else argv)
-        finally:
-            sys.stdout.flush()
-    except KeyboardInterrupt as interrupt:
-        _complain("interrupted")
-        return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
-    except BrokenPipeError:
-        _discard_output()
-        return 128 + signal.SIGPIPE
-    except Exception as error:
-        if os.environ.get("SNAPSTORE_DEBUG"):
-            raise
-        _complain(_explain(error))
-        _discard_output()
-        return 1
-    return 0
-
-
-def _run(argv: list[str]) -> None:
-    parser, args, run = parse(argv)
-    try:
-        with Context(args) as context:
-            run(args, context)
-    except UsageError as error:
-        parser.error(str(error))
-
-
-def _prepare_process() -> None:
-    def terminate(*_: object) -> None:
-        raise _Terminated
-
-    signal.signal(signal.SIGTERM, terminate)
-    if sys.stdout is None:
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115 - lives as long as the process
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, SnapstoreError):
-        return str(error)
-    if isinstance(error, OSError):
-        cause = error.strerror or str(error)
-        return f"{error.filename}: {cause}" if error.filename else cause
-    if isinstance(error, MemoryError):
-        return "out of memory"
-    return f"internal error: {error!r}; run again with SNAPSTORE_DEBUG=1 for the traceback"
-
-
-def _complain(message: str) -> None:
-    print("snapstore:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
-
-
-def _discard_output() -> None:
-    """What could not be written stays buffered, and would fail again, noisily, at exit."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.write(2, b"snapstore: interrupted\n")
+    finally:
+        os._exit(128 + _signal.SIGINT)

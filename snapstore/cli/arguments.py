@@ -23,6 +23,11 @@ def path(text: str) -> str:
     return os.path.expanduser(text)
 
 
+def input_path(text: str) -> str:
+    """`-` is standard input, unless a file has that name."""
+    return "/dev/stdin" if text == "-" and not os.path.lexists(text) else path(text)
+
+
 def named_path(text: str) -> tuple[str, str]:
     name, _, file = text.partition("=")
     if not name or not file:

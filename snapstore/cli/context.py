@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 from snapstore.cli.arguments import UsageError
 
@@ -65,17 +66,30 @@ class Context:
             self._store = Store(location, **self.options)
         return self._store
 
-    def report(self, value: object, text: str) -> None:
-        """Print the result: `value` for programs, or `text` for people."""
+    def report(self, value: object, text: str, *, aside: bool = False) -> None:
+        """Print the result: `value` for programs, or `text` for people. `aside` keeps it off stdout."""
         if self.json:
             import json
 
             text = json.dumps(plain(value))
         if text:
-            print(text, flush=True)
+            print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr if aside else None, flush=True)
 
     def note(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr, flush=True)
+
+    def warn(self, problem: object) -> None:
+        self.note(f"snapstore: warning: {printable(str(problem))}")
+
+    def show_warnings(self) -> None:
+        """Print what the engine logs, as `warn` does."""
+        import logging
+
+        class Warnings(logging.Handler):
+            def emit(_, record: logging.LogRecord) -> None:
+                self.warn(record.getMessage())
+
+        logging.getLogger("snapstore.collect").handlers = [Warnings()]
 
     def progress(self, title: str) -> AbstractContextManager[Progress | None]:
         if sys.stderr is None or not sys.stderr.isatty():
@@ -115,3 +129,7 @@ def counted(number: int, noun: str) -> str:
 
 def short(snapshot_id: str) -> str:
     return snapshot_id[:12]
+
+
+def when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

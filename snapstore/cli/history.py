@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-import time
 from argparse import ArgumentParser, Namespace
+from contextlib import contextmanager
 
 from snapstore.cli.arguments import count
-from snapstore.cli.context import Context, columns, plain, printable, short
+from snapstore.cli.context import Context, columns, plain, printable, short, when
+from snapstore.errors import Damaged, SnapstoreError
 from snapstore.units import format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from snapstore.results import ImageDiff, LogEntry
+    from collections.abc import Callable, Iterator
+
+    from snapstore.results import BranchInfo, ImageDiff, LogEntry
 
 MAX_LABEL_WIDTH = 40
+
+
+@contextmanager
+def _going_on_past_damage(context: Context) -> Iterator[Callable[[SnapstoreError], None]]:
+    """Show what can be shown. Damage in the store then fails the command; in the spool it warns."""
+    damage: list[SnapstoreError] = []
+    yield damage.append
+    in_store = [error for error in damage if isinstance(error, Damaged) and not error.name.startswith("/")]
+    for problem in dict.fromkeys(str(error) for error in damage if error not in in_store[:1]):
+        context.warn(problem)
+    if in_store:
+        raise in_store[0]
 
 
 def configure_list(parser: ArgumentParser) -> None:
@@ -22,12 +37,16 @@ def configure_list(parser: ArgumentParser) -> None:
 
 
 def run_list(args: Namespace, context: Context) -> None:
-    branches = context.store.list(args.prefix)
+    with _going_on_past_damage(context) as on_damage:
+        _report_branches(context.store.list(args.prefix, on_damage=on_damage), context)
+
+
+def _report_branches(branches: list[BranchInfo], context: Context) -> None:
     rows = [
         (
             branch.name,
             short(branch.head or "-"),
-            _when(branch.time),
+            when(branch.time),
             _remarks({"staged": branch.staged, f"owned by {branch.owner}": bool(branch.owner)}),
         )
         for branch in branches
@@ -48,14 +67,24 @@ Show the history of one branch, or of all, newest first. A snapshot may be marke
 
 
 def run_log(args: Namespace, context: Context) -> None:
+    with _going_on_past_damage(context) as on_damage:
+        _report_log(args, context, on_damage)
+
+
+def _report_log(args: Namespace, context: Context, on_damage: Callable[[SnapstoreError], None]) -> None:
     from snapstore.cli import graph
 
     store = context.store
-    branches = store.list() if args.branch is None else [store.branch(args.branch)]
+    branches = store.list(on_damage=on_damage) if args.branch is None else [store.branch(args.branch)]
     heads: dict[str | None, list[str]] = {}
     for branch in branches:
         heads.setdefault(branch.head, []).append(branch.name)
-    logs = [store.log(branch.name, limit=args.limit) for branch in branches]
+    logs = []
+    for branch in branches:
+        try:
+            logs.append(store.log(branch.name, limit=args.limit))
+        except Damaged as error:
+            on_damage(error)
     entries = graph.merge(logs)[: args.limit]
     lines = [_log_line(entry, heads.get(entry.id, [])) for entry in entries]
     context.report(
@@ -74,7 +103,7 @@ def run_show(args: Namespace, context: Context) -> None:
     rows = [
         ("snapshot", info.id + (" (staged: on this node only, until it is flushed)" if info.staged else "")),
         ("parent", info.parent or "none"),
-        ("time", _when(info.time)),
+        ("time", when(info.time)),
         *(("label", f"{key}={value}") for key, value in info.labels.items()),
         *(
             ("image", f"{name}: {format_size(image.size)}, {format_size(image.data_bytes)} not zero")
@@ -119,7 +148,7 @@ def _log_line(entry: LogEntry, heads: list[str]) -> str:
     labels = (f"{key}={value}" for key, value in entry.labels.items())
     parts = [
         short(entry.id),
-        _when(entry.time),
+        when(entry.time),
         f"[{', '.join(heads)}]" if heads else "",
         _remarks({"staged": entry.staged, "abandoned": entry.abandoned, "released": not entry.retained}),
         " ".join(text if len(text) <= MAX_LABEL_WIDTH else f"{text[:MAX_LABEL_WIDTH]}..." for text in labels),
@@ -141,7 +170,3 @@ def _change(image: ImageDiff) -> str:
 def _remarks(holds: dict[str, bool]) -> str:
     remarks = ", ".join(remark for remark, true in holds.items() if true)
     return remarks and f"({remarks})"
-
-
-def _when(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from snapstore.cli.arguments import path, size
-from snapstore.cli.context import Context
+from snapstore.cli.arguments import input_path, path, size
+from snapstore.cli.context import Context, printable
 
 TYPE_CHECKING = False  # Importing `typing` would add a third of a bare Python's start.
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Parser(argparse.ArgumentParser):
         vars(self).update(options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\nTry '{self.prog} --help'.\n")
+        self.exit(2, f"{self.prog}: {printable(message)}\nTry '{self.prog} --help'.\n")
 
 
 class _PrintVersion(argparse.Action):
@@ -144,5 +144,5 @@ def _add_shared_options(parser: Parser) -> None:
     add("--cache-size", metavar="SIZE", type=size, help="the cache's bound, such as 512M or 20G")
     add("--spool", metavar="DIR", type=path, help="where staged snapshots wait ($SNAPSTORE_SPOOL)")
     add("--spool-size", metavar="SIZE", type=size, help="the spool's bound")
-    add("--key-file", metavar="FILE", type=path, help="an encrypted store's key ($SNAPSTORE_KEY_FILE)")
+    add("--key-file", metavar="FILE", type=input_path, help="an encrypted store's key ($SNAPSTORE_KEY_FILE)")
     add("--json", action="store_true", help="print the result as JSON")

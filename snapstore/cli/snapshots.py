@@ -1,11 +1,21 @@
 """The commands that make and move snapshots."""
 
+from __future__ import annotations
+
+import sys
+import time
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 
-from snapstore.cli.arguments import UsageError, label, named_path, path, unique
+from snapstore.cli.arguments import UsageError, input_path, label, named_path, path, unique
 from snapstore.cli.context import Context, printable, short
 from snapstore.units import format_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from snapstore.results import Progress, Restored
+
+_STANDARD_OUTPUT = ("-", "/dev/stdout")
 
 
 def configure_save(parser: ArgumentParser) -> None:
@@ -33,7 +43,7 @@ examples:
 
 
 def run_save(args: Namespace, context: Context) -> None:
-    images = unique(args.images, "image")
+    images = {name: input_path(file) for name, file in unique(args.images, "image").items()}
     if not images and not args.keep:
         raise UsageError("give at least one image as NAME=FILE")
     if args.diff and args.parent is None:
@@ -65,23 +75,55 @@ def configure_restore(parser: ArgumentParser) -> None:
     parser.epilog = """\
 examples:
   snapstore restore vm mem=vm.mem disk=rootfs.ext4
-  snapstore restore vm~2 --into out"""
+  snapstore restore vm~2 --into out
+  snapstore restore vm disk=- | zstd > disk.zst"""
     parser.add_argument("rev", metavar="REV")
-    parser.add_argument("files", metavar="NAME=FILE", nargs="*", type=named_path, help="where to write it")
+    parser.add_argument(
+        "files", metavar="NAME=FILE", nargs="*", type=named_path, help="a file, or - for stdout"
+    )
     parser.add_argument("--into", metavar="DIR", type=path, help="write every image, under its own name")
 
 
 def run_restore(args: Namespace, context: Context) -> None:
     if bool(args.files) == bool(args.into):
         raise UsageError("give either NAME=FILE pairs or --into DIR")
-    files = unique(args.files, "image") or None
+    files = unique(args.files, "image")
+    streamed = [name for name, file in files.items() if file in _STANDARD_OUTPUT]
+    if len(streamed) > 1 or args.into == "-":
+        raise UsageError("standard output takes one image, given as NAME=-")
+    if streamed and sys.stdout.isatty():
+        raise UsageError("standard output is a terminal; redirect it, or name a file")
     with context.progress("Restoring") as progress:
-        restored = context.store.restore(args.rev, files, into=args.into, progress=progress)
+        if streamed:
+            restored = _restore_to_stdout(context, args.rev, files, streamed[0], progress)
+        else:
+            restored = context.store.restore(args.rev, files, into=args.into, progress=progress)
+    if streamed and not context.json:
+        return
     context.report(
         restored,
         f"Restored {short(restored.id)} to {printable(', '.join(restored.files.values()))}: "
         + _moved(restored.written_bytes, "written", restored.seconds),
+        aside=bool(streamed),
     )
+
+
+def _restore_to_stdout(
+    context: Context, rev: str, files: dict[str, str], streamed: str, progress: Progress | None
+) -> Restored:
+    """The other images come from the same snapshot, even if its branch moves meanwhile."""
+    from snapstore.read.targets import stream
+    from snapstore.results import Restored
+
+    started = time.perf_counter()
+    others = {name: file for name, file in files.items() if name != streamed}
+    with context.store.open(rev) as snapshot:
+        image, done = snapshot.image(streamed), Restored(snapshot.id, {}, 0, 0)
+        if others:
+            done = context.store.restore(snapshot.id, others)
+        stream(image, sys.stdout.fileno(), progress)
+    seconds = time.perf_counter() - started
+    return Restored(done.id, {**done.files, streamed: "-"}, done.written_bytes + image.size, seconds)
 
 
 def configure_fork(parser: ArgumentParser) -> None:
@@ -143,7 +185,7 @@ examples:
     add("rev", metavar="REV")
     add("--to", metavar="STORE", required=True, type=path, help="a directory or s3://BUCKET/PREFIX")
     add("--branch", metavar="BRANCH", help="the branch that holds it there (default: REV's own)")
-    add("--to-key-file", metavar="FILE", type=path, help="the target's key, if it is not this store's")
+    add("--to-key-file", metavar="FILE", type=input_path, help="the target's key, if it is not this store's")
 
 
 def run_copy(args: Namespace, context: Context) -> None:

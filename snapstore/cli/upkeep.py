@@ -1,11 +1,12 @@
 """The commands that create a store, bound its size and keep it whole."""
 
+import time
 from argparse import ArgumentParser, Namespace
 
 from snapstore.cli.arguments import UsageError, age, count
-from snapstore.cli.context import Context, counted, plain, printable, short
+from snapstore.cli.context import Context, counted, plain, printable, short, when
 from snapstore.errors import SnapstoreError
-from snapstore.units import format_size
+from snapstore.units import format_age, format_size
 
 
 def configure_init(parser: ArgumentParser) -> None:
@@ -76,16 +77,23 @@ head always does. Forks and pins keep their own holds. Only gc frees the bytes."
     parser.epilog = "examples:\n  snapstore forget vm --keep-last 10\n  snapstore forget vm --keep-within 2d"
     parser.add_argument("branch", metavar="BRANCH")
     parser.add_argument("--keep-last", metavar="N", type=count, help="keep the newest N")
-    parser.add_argument("--keep-within", metavar="AGE", type=age, help="keep those younger than 90m, 2d, ...")
+    parser.add_argument(
+        "--keep-within", metavar="AGE", type=age, help="keep those younger than 90min, 2d, ..."
+    )
 
 
 def run_forget(args: Namespace, context: Context) -> None:
     if args.keep_last is None and args.keep_within is None:
         raise UsageError("say what to keep, with --keep-last N or --keep-within AGE")
+    cutoff, kept = None, ""
+    if args.keep_within is not None:
+        # To users of restic `6m` is six months, so say what was understood.
+        cutoff = max(time.time() - args.keep_within, 0)
+        kept = f", keeping the last {format_age(args.keep_within)} (since {when(cutoff)})"
     released = context.store.forget(args.branch, keep_last=args.keep_last, keep_within=args.keep_within)
     context.report(
-        {"branch": args.branch, "released": released},
-        f"Released {counted(len(released), 'snapshot')} of {args.branch}"
+        {"branch": args.branch, "released": released, "cutoff": cutoff},
+        f"Released {counted(len(released), 'snapshot')} of {args.branch}{kept}"
         + ("; gc frees what nothing else holds" if released else ""),
     )
 
@@ -106,6 +114,7 @@ beside writers and readers on any node, and can be run again if it is interrupte
 
 
 def run_gc(args: Namespace, context: Context) -> None:
+    context.show_warnings()
     with context.progress("Collecting"):
         done = context.store.gc(dry_run=args.dry_run, patience_s=args.patience)
     context.report(
@@ -127,9 +136,11 @@ The exit status is 1 if there is any."""
 def run_verify(args: Namespace, context: Context) -> None:
     with context.progress("Verifying") as progress:
         found = context.store.verify(args.rev, progress=progress)
-    lines = _damage("damaged", found.damaged_objects, found.damaged_snapshots)
+        foreign = context.store.foreign_files() if args.rev is None else []
+    lines = [f"ignored {printable(path)}: snapstore does not use it" for path in foreign]
     read = f"Verified {counted(found.snapshots, 'snapshot')}, {format_size(found.read_bytes)} read"
-    context.report({**plain(found), "ok": found.ok}, "\n".join(lines) or f"{read}: no damage")
+    lines += _damage("damaged", found.damaged_objects, found.damaged_snapshots) or [f"{read}: no damage"]
+    context.report({**plain(found), "ok": found.ok, "foreign_files": foreign}, "\n".join(lines))
     if not found.ok:
         raise SnapstoreError(
             f"found {counted(len(found.damaged_objects), 'damaged object')}; try 'snapstore repair'"

@@ -5,9 +5,8 @@ docs/architecture.md says why each step is needed, and the simulation shows it b
 
 from itertools import count
 
-from snapstore.backends.directory import SCRATCH
 from snapstore.collect.plan import Plan
-from snapstore.collect.rewrite import drop_strays, thin
+from snapstore.collect.rewrite import drop_strays, thin_all
 from snapstore.collect.survey import PackObjects, list_packs, retained_by, retained_by_branches
 from snapstore.collect.writers import settle
 from snapstore.errors import Conflict, Damaged, InvalidInput
@@ -38,7 +37,9 @@ def collect(node: Node, *, dry_run: bool, patience_s: float) -> Collected:
 
 
 def _scratch(node: Node) -> dict[str, int]:
-    return {name: size for folder in (SCRATCH, names.PROBE) for name, size in node.backend.list(folder)}
+    return {
+        name: size for folder in (names.SCRATCH, names.PROBE) for name, size in node.objects.listed(folder)
+    }
 
 
 def _doubled(plan: Plan) -> dict[str, dict[str, int]]:
@@ -65,7 +66,7 @@ def _carry_out(node: Node, plan: Plan, state: State, patience_s: float) -> Colle
     current, newest = f"{names.CATALOGUES}{state.catalogue}", f"{names.CATALOGUES}{state.catalogue_epoch:08x}"
     stale = [
         name
-        for name, _ in node.backend.list(names.CATALOGUES)
+        for name, _ in node.objects.listed(names.CATALOGUES)
         if name != current and name[: len(newest)] <= newest
     ]
     node.objects.each(node.backend.delete, [*stale, *plan.unwanted_hints()])
@@ -106,14 +107,10 @@ class _Round:
                 node.backend.delete(name)
 
         node.objects.each(delete, deleted)
-        pages = self._plan.reach.pages
-        freed = node.host.map(
-            "compute", lambda pack: thin(node, pages, pack, thinned[pack], self._epoch), list(thinned)
-        )
-        by_pack = {pack: size for pack, size in zip(thinned, freed, strict=True) if size is not None}
+        by_pack, punched_bytes = thin_all(node, self._plan.reach.pages, thinned, self._epoch)
         if sound := state.lost.intersection(pack for pack, size in by_pack.items() if size):
             node.handshake.update(lambda now: now._replace(lost=now.lost - sound))
-        freed_bytes = sum(map(objects.size, deleted)) + sum(by_pack.values())
+        freed_bytes = sum(map(objects.size, deleted)) + sum(by_pack.values()) + punched_bytes
         return state, Collected(False, len(state.doomed), len(deleted), len(by_pack), aborted, freed_bytes)
 
     def _condemn(self) -> State:

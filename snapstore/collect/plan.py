@@ -77,7 +77,7 @@ class Plan:
     def __init__(self, node: Node, state: State) -> None:
         # Objects, then markers, then what holds them: a writer that is listed and no longer pending
         # has committed, and is seen. A mistake here costs only time, since all is checked again.
-        self._hints = [found.name for found in node.backend.list(names.HINTS)]
+        self._hints = [found.name for found in node.objects.listed(names.HINTS)]
         listed = node.snapshots.ids()
         self.objects = list_packs(node)
         pending = set(node.handshake.markers())

@@ -126,7 +126,7 @@ def _mend_object(node: Node, name: str) -> bool:
 def _start_state_again(node: Node) -> None:
     """With an epoch past all others and no catalogue, saves trust no old pack until gc has seen it."""
     version = _version(node, names.STATE)
-    catalogues = filter(None, (names.id_in(found.name) for found in node.backend.list(names.CATALOGUES)))
+    catalogues = filter(None, (names.id_in(found.name) for found in node.objects.listed(names.CATALOGUES)))
     epochs = [*map(names.birth_of, list_packs(node).packs()), *(int(name[:8], 16) for name in catalogues)]
     epoch = max(epochs, default=0) + 2
     with suppress(Conflict):

@@ -1,14 +1,17 @@
 """Giving a pack another data object, for thinning and for repair."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 
 from snapstore.backends.objects import decoded
-from snapstore.errors import Conflict, Damaged
+from snapstore.backends.space import punch_holes
+from snapstore.errors import Conflict, Damaged, NoSpace
 from snapstore.formats import names
 from snapstore.formats.frames import STORE_LEVEL, FrameCodec, frame_sizes, seal_frames
 from snapstore.formats.table import Table, encode_table, renew_table
+from snapstore.host import CORES
 from snapstore.kernel.buffers import Bytes
 from snapstore.kernel.locations import PACK_SHIFT, count_up, set_bits
 from snapstore.limits import ID_BYTES
@@ -77,6 +80,52 @@ def thin(node: Node, pages: Pages, pack: str, needed: int, epoch: int) -> int | 
         before = table.offsets[-1] + len(body) + node.objects.sealer.overhead_bytes
         return before - rewrite(node, table, version, needed, epoch, [(needed.bit_count(), kept)])
     return None
+
+
+def thin_all(node: Node, pages: Pages, needed: Mapping[str, int], epoch: int) -> tuple[dict[str, int], int]:
+    """Return the bytes freed by each pack that was thinned, and those freed in place in the others."""
+    freed: dict[str, int] = {}
+
+    def fits(pack: str) -> bool:
+        try:
+            if (size := thin(node, pages, pack, needed[pack], epoch)) is not None:
+                freed[pack] = size
+        except NoSpace:
+            return False
+        return True
+
+    packs = list(needed)
+    left = [
+        pack for pack, fit in zip(packs, node.host.map("upkeep", fits, packs, CORES), strict=True) if not fit
+    ]
+    # On a full disk, free what can be freed in place. Then each pack that fits makes room for a larger one.
+    punched = {pack: _free_dead_frames(node, pack, needed[pack]) for pack in left}
+    left.sort(key=lambda pack: needed[pack].bit_count())
+    while left and fits(left[0]):
+        left.pop(0)
+    if left:
+        import logging
+
+        logging.getLogger(__name__).warning(
+            "gc has no room to thin %d of the store's packs; make a little room, and run it again", len(left)
+        )
+    return freed, sum(punched[pack] for pack in left)
+
+
+def _free_dead_frames(node: Node, pack: str, needed: int) -> int:
+    """Safe once the slots are doomed: no save can use this pack again until it has been thinned."""
+    if node.backend.remote:
+        return 0
+    with suppress(Damaged):
+        table = _read(node, pack)[0]
+        used = set(table.slots.plan(set_bits(needed & table.live))[0])
+        runs = (
+            list(run) for kept, run in groupby(range(len(table.frame_pages)), used.__contains__) if not kept
+        )
+        spans = [(table.offsets[run[0]], table.offsets[run[-1] + 1]) for run in runs]
+        ranges = [(start, stop - start) for start, stop in spans if stop > start]
+        return punch_holes(f"{node.backend.location}/{table.data_name}", ranges)
+    return 0
 
 
 def drop_strays(node: Node, pack: str, listed: Iterable[str]) -> list[str]:

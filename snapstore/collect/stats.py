@@ -8,7 +8,7 @@ from snapstore.results import Stats
 
 
 def stats(node: Node) -> Stats:
-    listed = list(node.backend.list(""))
+    listed = node.objects.listed("")
     found = node.objects.each(lambda snapshot: node.snapshots.read(snapshot)[0], node.snapshots.ids())
     manifests = [manifest for manifest in found if isinstance(manifest, Manifest)]
     images = [image for manifest in manifests for image in manifest.images.values()]

@@ -26,7 +26,7 @@ def list_packs(node: Node) -> PackObjects:
     for name, size in node.backend.list(names.PACKS):
         if names.is_id(table := name.removeprefix(names.PACKS)):
             found.tables[table] = size
-    for name, size in node.backend.list(names.DATA):
+    for name, size in node.objects.listed(names.DATA):
         if pack := names.id_in(name):
             found.data.setdefault(pack, {})[name] = size
     return found

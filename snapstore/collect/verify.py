@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from snapstore.collect.survey import list_packs
-from snapstore.errors import Damaged, Denied, NotFound
+from snapstore.errors import Damaged, Denied, NoSpace, NotFound
 from snapstore.formats import names
 from snapstore.formats.branch import Branch
 from snapstore.formats.collection import Catalogue, State, decode_pin
@@ -14,6 +14,7 @@ from snapstore.formats.envelope import HEADER_BYTES
 from snapstore.formats.hint import decode_hint
 from snapstore.formats.snapshot import Manifest
 from snapstore.formats.table import Table
+from snapstore.host import CORES
 from snapstore.kernel.buffers import Words
 from snapstore.kernel.hashing import hash_pages
 from snapstore.kernel.locations import count_up, set_bits
@@ -98,7 +99,7 @@ class Inspection:
             except Damaged as error:
                 self._note(error, names.id_in(error.name) if error.name.startswith(names.SNAPSHOTS) else None)
 
-        node.objects.each(walk, (found.name for found in node.backend.list(names.BRANCHES)))
+        node.objects.each(walk, (found.name for found in node.objects.listed(names.BRANCHES)))
         return retained
 
     def _check_small_objects(self) -> None:
@@ -112,7 +113,7 @@ class Inspection:
         self._check(State.decode, names.STATE)
         for prefix, decode in decoders.items():
             node.objects.each(
-                partial(self._check, decode), (found.name for found in node.backend.list(prefix))
+                partial(self._check, decode), (found.name for found in node.objects.listed(prefix))
             )
 
     def _read_snapshot(self, snapshot: str) -> Manifest | None:
@@ -136,9 +137,10 @@ class Inspection:
 
     def _check_packs(self, needed: dict[str, int], progress: Progress | None) -> None:
         checked = self._node.host.map(
-            "transfer" if self._node.backend.remote else "compute",
+            "upkeep",
             lambda pack: self._check_pack(pack, needed.get(pack, 0)),
             self.packs,
+            None if self._node.backend.remote else CORES,
         )
         for done, (pack, (size, fault)) in enumerate(zip(self.packs, checked, strict=True), 1):
             self.read_bytes += size
@@ -199,14 +201,21 @@ class Inspection:
         for name in sorted(self.objects.keys() - blamed):
             if name.startswith((names.PACKS, names.DATA)) and (pack := names.id_in(name)):
                 fault = self._check_pack(pack, 0)[1]
-                if not fault or node.handshake.catalogue(state).thinned(pack) is None:
+                if not fault or self._is_being_collected(pack, state):
                     self.faults.pop(pack, None)
                 if pack not in self.faults or not fault or fault.error.name != name:
                     del self.objects[name]
 
+    def _is_being_collected(self, pack: str, state: State) -> bool:
+        """A pack is doomed, or awaits thinning. On a full disk, thinning first frees its dead frames."""
+        thinned = self._node.handshake.catalogue(state).thinned(pack)
+        with suppress(Damaged):
+            return thinned is None or self._pages.store.current_table(pack).thinned < thinned
+        return False
+
     def publish(self) -> None:
         """Keep saves away from the damaged packs, and let them back to those that are sound again."""
-        with suppress(Damaged, Denied):
+        with suppress(Damaged, Denied, NoSpace):
             self._node.handshake.update(
                 lambda state: state._replace(lost=state.lost.difference(self.packs).union(self.faults))
             )

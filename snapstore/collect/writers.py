@@ -18,7 +18,7 @@ def settle(node: Node, patience_s: float, *, outwait_live: bool) -> int:
     """
     host = node.host
     watched: dict[str, tuple[str | None, float]] = {
-        names.MARKERS + marker: (None, 0) for marker in node.handshake.markers()
+        name: (None, 0) for name, _ in node.objects.listed(names.MARKERS)
     }
     aborted, pause_s = 0, 0.02
     while watched:
@@ -32,7 +32,7 @@ def settle(node: Node, patience_s: float, *, outwait_live: bool) -> int:
             with suppress(Damaged):
                 marker = node.objects.open(name, Marker.decode, found[0])
             if host.monotonic() - since >= patience_s or (
-                marker and host.time() - marker.time > _LONG_DEAD_S
+                marker and host.time() - marker.time > max(_LONG_DEAD_S, patience_s)
             ):
                 # The marker goes last: if we stopped after deleting it, no later collector would fence.
                 if marker:

@@ -1,6 +1,9 @@
 """The object that makes a place a store: its id and its secret."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from snapstore.errors import WrongKey
@@ -23,6 +26,7 @@ class Config(NamedTuple):
         store_id = os.urandom(16).hex()
         if key is None:
             return cls(store_id, os.urandom(32), None)
+        _refuse_wide_text(key, "the key cannot be used")
         salt = os.urandom(16)
         cipher = _wrapper(key, salt).cipher(store_id)
         return cls(store_id, cipher.encrypt(_NONCE, os.urandom(64), None), salt)
@@ -38,11 +42,13 @@ class Config(NamedTuple):
             raise WrongKey(f"{location} is encrypted; give its key in SNAPSTORE_KEY or SNAPSTORE_KEY_FILE")
         from cryptography.exceptions import InvalidTag
 
-        try:
-            secret = _wrapper(key, self.salt).cipher(self.id).decrypt(_NONCE, self.secret, None)
-        except InvalidTag:
-            raise WrongKey(f"the key does not open {location}") from None
-        return secret[:32], Sealer(secret[32:])
+        for spelling in _spellings(key):
+            with suppress(InvalidTag):
+                secret = _wrapper(spelling, self.salt).cipher(self.id).decrypt(_NONCE, self.secret, None)
+                return secret[:32], Sealer(secret[32:])
+        # Only now: the first release took such a file as a passphrase, and its stores still open.
+        _refuse_wide_text(key, f"the key does not open {location}")
+        raise WrongKey(f"the key does not open {location}")
 
     def encode(self) -> bytes:
         return fields.dump(
@@ -55,6 +61,25 @@ class Config(NamedTuple):
         salt = fields.optional_id(found["salt"])
         secret = bytes.fromhex(fields.hex_id(found["secret"], 160 if salt else 64))
         return cls(fields.hex_id(found["id"]), secret, bytes.fromhex(salt) if salt else None)
+
+
+def _spellings(key: bytes) -> Iterator[bytes]:
+    """Keyboards give `é` as one character or as two. The key as it was given comes first."""
+    yield key
+    import unicodedata
+
+    with suppress(UnicodeError):
+        yield from {unicodedata.normalize(form, key.decode()).encode() for form in ("NFC", "NFD")} - {key}
+
+
+def _refuse_wide_text(key: bytes, failure: str) -> None:
+    encoding = None
+    if key.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
+        encoding = "UTF-32"
+    elif key.startswith((b"\xff\xfe", b"\xfe\xff")) or re.fullmatch(rb"\0?(?:[^\0]\0){3,}[^\0]?", key):
+        encoding = "UTF-16"
+    if encoding:
+        raise WrongKey(f"{failure}: it is saved as {encoding}; save it as UTF-8")
 
 
 def _wrapper(key: bytes, salt: bytes) -> Sealer:

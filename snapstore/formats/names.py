@@ -1,5 +1,7 @@
 """Users' names, and the names of objects."""
 
+import re
+
 from snapstore.errors import InvalidInput
 from snapstore.formats.fields import is_hex
 from snapstore.limits import MAX_NAME_BYTES
@@ -15,6 +17,8 @@ PACKS = "packs/"
 PINS = "pins/"
 PROBE = "probe/"
 RECORDS = "records/"
+RESERVE = "reserve/"
+SCRATCH = "tmp/"
 SNAPSHOTS = "snapshots/"
 
 ID_DIGITS = 32
@@ -23,6 +27,19 @@ MARKER_DIGITS = 18
 _PLAIN = frozenset(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.")
 _PART_CHARS = 200
 _JOINT = "~/~"
+_ID = "[0-9a-f]{32}"
+_SHAPES = {
+    CATALOGUES: _ID,
+    DATA: _ID + r"\.[0-9a-f]{16}",
+    HINTS: _ID,
+    MARKERS: "[0-9a-f]{18}",
+    PACKS: _ID,
+    PINS: _ID + r"\.(lease-)?[0-9a-f]{16,32}",
+    PROBE: "[0-9a-f]{16}-[0-9]+",
+    SCRATCH: "[0-9a-f]{24}",
+    SNAPSHOTS: _ID,
+}
+"""What follows the folder in the names that we give. gc and verify leave any other name alone."""
 
 
 def is_id(text: str) -> bool:
@@ -111,6 +128,20 @@ def unquote(text: str) -> str | None:
     except ValueError:
         return None
     return name if quote(name) == text and not _fault(name) else None
+
+
+def is_ours(name: str) -> bool:
+    """Whether an object of a store could have this name."""
+    folder, slash, rest = name.partition("/")
+    if folder + slash in (BRANCHES, RECORDS):
+        return unquote(rest) is not None
+    shape = _SHAPES.get(folder + slash)
+    return re.fullmatch(shape, rest) is not None if shape else name in (CONFIG, STATE)
+
+
+def is_our_folder(folder: str) -> bool:
+    """A long name lies in folders of its own, which end as `_JOINT` starts."""
+    return folder in (BRANCHES, RECORDS, *_SHAPES) or folder.endswith("~/")
 
 
 def is_lease(name: str) -> bool:

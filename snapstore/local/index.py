@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import lmdb
 
+from snapstore import accounts
 from snapstore.kernel.buffers import Bytes
 from snapstore.kernel.packs import INDEX_KEY_BYTES, INDEX_VALUE_BYTES, index_entries
 from snapstore.local.cache import INDEX, Cache, remove_folder
@@ -25,6 +26,7 @@ _T = TypeVar("_T")
 _MISS = bytes(INDEX_VALUE_BYTES)
 _KEY = struct.Struct(f"{INDEX_KEY_BYTES}s")
 _ENTRY = struct.Struct(f"{INDEX_KEY_BYTES}s{INDEX_VALUE_BYTES}s")
+_LOCK_FILE_BYTES = 8192
 _RECENT_ENTRIES = 1 << 16
 """Small saves go to a small tree first: in the large one, each entry would dirty a page of its own."""
 
@@ -105,10 +107,10 @@ class Index:
     def _start(self, cache: Cache) -> None:
         for _ in range(2):
             try:
-                cache.make_folder()
+                accounts.make_folders(cache.folder, 0o700)
                 if self._was_left_by_a_crash():
                     remove_folder(self._folder)
-                os.makedirs(self._folder, exist_ok=True)
+                accounts.make_folders(self._folder)
                 self._raise_flag()
                 self._open_trees(cache.limit_bytes // 2)
                 return
@@ -117,6 +119,10 @@ class Index:
                 self._stop()
 
     def _open_trees(self, limit_bytes: int) -> None:
+        os.close(accounts.create(f"{self._folder}/data.mdb", os.O_RDONLY, 0o600))
+        # LMDB writes its lock file through a mapping, which on a full disk raises SIGBUS.
+        with open(accounts.create(f"{self._folder}/lock.mdb", os.O_RDWR, 0o600), "wb", buffering=0) as lock:
+            os.posix_fallocate(lock.fileno(), 0, _LOCK_FILE_BYTES)
         self._env = lmdb.open(
             self._folder,
             map_size=max(limit_bytes, 1 << 17),
@@ -132,7 +138,7 @@ class Index:
 
     def _raise_flag(self) -> None:
         name = os.urandom(8).hex()
-        fd = os.open(f"{self._folder}/new-{name}", os.O_WRONLY | os.O_CREAT, 0o600)
+        fd = accounts.create(f"{self._folder}/new-{name}", os.O_WRONLY | os.O_EXCL, 0o600)
         self._flag = fd, f"{self._folder}/busy-{name}"
         fcntl.flock(fd, fcntl.LOCK_EX)
         os.rename(f"{self._folder}/new-{name}", self._flag[1])

@@ -56,12 +56,25 @@ class Branches:
         return names.BRANCHES + names.quote(names.check_branch(name))
 
     def names(self, prefix: str = "") -> list[str]:
-        listed = self._objects.backend.list(names.BRANCHES + names.quote(prefix))
+        listed = self._objects.listed(names.BRANCHES + names.quote(prefix))
         live = (found.name for found in listed if not self._objects.has_body_size(found, TOMBSTONE_BYTES))
         return sorted(filter(None, (names.unquote(name.removeprefix(names.BRANCHES)) for name in live)))
 
-    def all(self, prefix: str = "") -> list[Seen]:
-        return [seen for seen in self._objects.each(self.read, self.names(prefix)) if seen.branch.line]
+    def all(self, prefix: str = "", on_damage: Callable[[Damaged], None] | None = None) -> list[Seen]:
+        """With `on_damage`, a damaged branch is reported to it and left out."""
+
+        def read(name: str) -> Seen | None:
+            try:
+                return self.read(name)
+            except Damaged as error:
+                advice = "`snapstore delete` the branch, or remove the file if it never was one"
+                explained = Damaged(error.name, f"{error.cause}; {advice}")
+                if on_damage is None:
+                    raise explained from None
+                on_damage(explained)
+                return None
+
+        return [seen for seen in self._objects.each(read, self.names(prefix)) if seen and seen.branch.line]
 
     def update(self, seen: Seen, change: Callable[[Branch], Branch], *, fenced: bool = False) -> Branch:
         """Apply `change`, again to the newer record each time that another writer comes first.

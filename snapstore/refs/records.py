@@ -52,7 +52,7 @@ class Records:
 
     def names(self, prefix: str = "") -> _Names:
         objects = self._connect()
-        listed = objects.backend.list(names.RECORDS + names.quote(prefix))
+        listed = objects.listed(names.RECORDS + names.quote(prefix))
         live = (found.name for found in listed if not objects.has_body_size(found, _NONCE_BYTES))
         return sorted(filter(None, (names.unquote(name.removeprefix(names.RECORDS)) for name in live)))
 

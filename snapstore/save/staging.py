@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
-import xxhash
-
-from snapstore.errors import Conflict, NoSpace, NotFound, SnapstoreError
+from snapstore.errors import Conflict, Damaged, NoSpace, NotFound, SnapstoreError, Unavailable
 from snapstore.formats import names
 from snapstore.formats.branch import Branch
 from snapstore.formats.frames import SPOOL_LEVEL
@@ -13,7 +11,7 @@ from snapstore.formats.snapshot import Link, Manifest
 from snapstore.kernel.buffers import Words, filled
 from snapstore.kernel.locations import UNCHANGED, ZERO, differing
 from snapstore.limits import MAX_STAGED, SEGMENT_PAGES
-from snapstore.local.spool import Staged
+from snapstore.local.spool import Staged, Unreadable
 from snapstore.read.maps import Map, batches
 from snapstore.read.packs import Packs
 from snapstore.read.pages import Pages
@@ -47,7 +45,7 @@ def stage(node: Node, request: Request, progress: Progress | None) -> tuple[Link
     try:
         with ExitStack() as held:
             with spool.lock():
-                spool.create(snapshot, parent_id, held)
+                spool.create(snapshot, parent_id, name, held)
                 staged_parent = spool.find(parent_id) if parent_id else None
             parent = staged_parent.manifest if staged_parent else None
             if parent_id and not parent:
@@ -84,24 +82,32 @@ def _spool_images(
 
 
 def flush(node: Node, branch: str | None) -> list[Flushed]:
-    flushed = []
-    for name in dict.fromkeys(entry.manifest.branch for entry in node.spool.entries(branch)):
-        with _branch_lock(node, name):
-            flushed += [_flush_one(node, entry) for entry in node.spool.entries(name)]
+    """One branch's failure stops no other. The first failure is raised at the end."""
+    flushed: list[Flushed] = []
+    staged, unreadable = (node.spool.entries(branch), []) if branch is not None else node.spool.read()
+    failures = [entry.error for entry in unreadable]
+    for name in dict.fromkeys(entry.manifest.branch for entry in staged):
+        try:
+            with node.spool.lock_branch(name):
+                flushed += [_flush_one(node, entry) for entry in node.spool.entries(name)]
+        except Unavailable:
+            raise  # The others would only wait as long again.
+        except SnapstoreError as error:
+            failures.append(error)
     _sweep(node)
+    if failures:
+        raise failures[0]
     return flushed
 
 
-def discard(node: Node, branch: str) -> None:
-    with _branch_lock(node, branch), node.spool.lock():
-        for entry in reversed(node.spool.entries(branch)):
-            node.spool.retire(entry)
+def discard(node: Node, branch: str, unreadable: list[Unreadable]) -> None:
+    with node.spool.lock_branch(branch), node.spool.lock():
+        for entry in reversed(node.spool.entries()):
+            if entry.manifest.branch == branch:
+                node.spool.retire(entry.id, entry.manifest.link.parent)
+        for lost in unreadable:
+            node.spool.retire(lost.id, lost.parent)
     _sweep(node)
-
-
-def _branch_lock(node: Node, branch: str) -> ExitStack:
-    # A fixed set of lock files, since there is no safe moment to remove one.
-    return node.spool.lock(f"flush-{xxhash.xxh3_64_hexdigest(branch.encode())[:2]}")
 
 
 def _sweep(node: Node) -> None:
@@ -125,7 +131,12 @@ def _flush_one(node: Node, staged: Staged) -> Flushed:
             raise Aborted(f"snapshot {staged.id} was collected while it was flushed; flush again") from None
         return flushed
 
-    return until_not_aborted(attempt)
+    try:
+        return until_not_aborted(attempt)
+    except Damaged as error:
+        if names.marker_of(names.id_in(error.name) or "") != staged.manifest.writer:
+            raise
+        raise node.spool.explain(staged.id, staged.manifest.link.parent, error) from None
 
 
 def _publish(node: Node, staged: Staged, name: str) -> Written:
@@ -137,9 +148,7 @@ def _publish(node: Node, staged: Staged, name: str) -> Written:
             check_unmoved(name, branch, staged.expected_head, staged.epoch)
 
     def sources(_: Manifest | None) -> dict[str, Source]:
-        pages = Pages(node)
-        pages.add_spooled(manifest.writer, Packs(node.spool.objects(link.id, link.parent), None, node.tables))
-        return {image: _spooled(Map(pages, manifest, image)) for image in manifest.images}
+        return spooled_sources(node, staged)
 
     if seen.branch.head == link.id:
         return Written()
@@ -149,6 +158,13 @@ def _publish(node: Node, staged: Staged, name: str) -> Written:
     return publish(
         node, seen, Draft(link, manifest.labels, link.parent, sources, inherited), allow, may_exist=True
     )
+
+
+def spooled_sources(node: Node, staged: Staged) -> dict[str, Source]:
+    manifest, pages = staged.manifest, Pages(node)
+    objects = node.spool.objects(staged.id, manifest.link.parent)
+    pages.add_spooled(manifest.writer, Packs(objects, None, node.tables))
+    return {image: _spooled(Map(pages, manifest, image)) for image in manifest.images}
 
 
 def _spooled(page_map: Map) -> MapSource:
@@ -175,7 +191,7 @@ def _hand_over(node: Node, staged: Staged) -> None:
                 child for child, parent in node.spool.folders() if parent == staged.id and child not in pinned
             ]
             if not children:
-                node.spool.retire(staged)
+                node.spool.retire(staged.id, staged.manifest.link.parent)
                 return
         for child in children:
             node.pins.pin(staged.id, child)
