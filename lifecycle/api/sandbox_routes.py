@@ -144,6 +144,8 @@ def sandbox_routes(node: Node, origins: Origins) -> APIRouter:
         async with node.hold(sandbox_id) as held:
             record = await operations.pause_for_caller(node, held, body.memory, body.require_healthy_guest)
         views.notify(response, record.warnings.values())
+        if record.recovered_from is not None:
+            response.headers["Snapbox-Recovered-From"] = record.recovered_from
 
     @router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
     async def set_timeout(sandbox_id: str, body: bodies.SetTimeout) -> None:

@@ -300,6 +300,7 @@ class Machine:
             self._vm.pause()
             self._take_files()
             layers = self._view.freeze() if self._view is not None else None
+            self._flushed_bytes = usage.dirtied_bytes(self.pid)
         finally:
             with self._guard:
                 self._cutting = False

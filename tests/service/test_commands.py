@@ -4,13 +4,16 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 
 import httpx
 import pytest
 
-from lifecycle.cli import main
+from lifecycle.cli import main, serve
+from lifecycle.client import ApiError
+from lifecycle.errors import ServiceError
 from tests.support.guest import qemu
 from tests.support.service import seeded_store, service  # noqa: F401
 
@@ -46,6 +49,11 @@ def snapbox(request, capfd, monkeypatch):
         (["serve", "--store", "s", "--state-dir", "d", "--checkpoint-interval", "nan"], "length of time"),
         (["serve", "--store", "s", "--state-dir", "d", "--advertise", "host:1"], "http://HOST:PORT"),
         (["serve", "--store", "s", "--state-dir", "d", "--domain", "https://a.test"], "not a domain"),
+        (["serve", "--store", "s", "--state-dir", "d", "--advertise", "http://fd00::5:1"], "in brackets"),
+        (["serve", "--store", "s", "--state-dir", "d", "--advertise", "http://a:70000"], "not a port"),
+        (["serve", "--store", "s", "--state-dir", "d", "--host", ""], "cannot be empty"),
+        (["list", "--url", ""], "cannot be empty"),
+        (["list", "a\u202eb"], r"a\u202eb"),
         (["fork", "x", "--count", "0"], "at least 1"),
         (["list", "--metadata", "a"], "NAME=VALUE"),
     ],
@@ -67,6 +75,46 @@ def test_wrong_usage_exits_with_2_and_names_the_cause(arguments, words, capsys):
 def test_a_missing_service_or_key_is_explained(options, words, capsys):
     assert main(["list", *options]) == 1
     assert words in capsys.readouterr().err
+
+
+def test_a_message_cannot_drive_the_terminal(capsys):
+    assert main(["list", "--key", "k", "--url", "http://127.0.0.1:9/a\u202eb"]) == 1
+    assert r"a\u202eb" in capsys.readouterr().err
+
+
+def test_ctrl_c_during_start_up_shows_no_traceback():
+    code = """if True:
+        import signal, sys
+        interrupt = lambda: signal.raise_signal(2)
+        sys.addaudithook(lambda name, args: (name, *args[:1]) == ("import", "httpx") and interrupt())
+        signal.signal(2, signal.default_int_handler)
+        from lifecycle.cli import main
+        sys.exit(main(["list"]))
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
+
+
+def test_another_accounts_state_folder_is_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "lock").touch()
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(ServiceError, match="belongs to a node of the account"):
+        serve._lock(tmp_path)
+
+
+def test_a_key_file_as_an_editor_saves_it(tmp_path):
+    (tmp_path / "api-key").write_bytes("e2b_key\r\n".encode("utf-8-sig"))
+    assert serve._key(tmp_path) == "e2b_key"
+    (tmp_path / "api-key").write_bytes("e2b_key\r\n".encode("utf-16"))
+    with pytest.raises(ServiceError, match="UTF-16"):
+        serve._key(tmp_path)
+
+
+def test_a_node_listens_on_ipv6_and_ipv4_at_once():
+    """Or, on a host without IPv6, makes do with IPv4."""
+    with serve._listen(serve._host("[::]"), 0) as listener:
+        assert listener.getsockname()[0] == ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1])).close()
 
 
 def test_client_commands_load_no_heavy_library():
@@ -97,7 +145,7 @@ def test_serve_makes_its_store_and_shows_a_generated_key_once(tmp_path):
         "0",
     ]
 
-    def serve(check):
+    def run_node(check):
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
         ) as process:
@@ -122,8 +170,8 @@ def test_serve_makes_its_store_and_shows_a_generated_key_once(tmp_path):
         assert "e2b_" not in printed
         assert httpx.get(f"{url}/v2/sandboxes", headers={"X-API-Key": keys[0]}).json() == []
 
-    serve(first)
-    serve(second)
+    run_node(first)
+    run_node(second)
     assert os.stat(tmp_path / "node" / "api-key").st_mode & 0o077 == 0
 
 
@@ -149,6 +197,27 @@ def test_a_sandboxs_life_on_the_command_line(snapbox):
     assert not any(entry["label"] for entry in json.loads(snapbox("history", name, "--json")))
     assert "was not found" in snapbox("kill", "nothing", name, child, status=1)
     assert snapbox("list", "--json") == "[]"
+
+
+@guest
+def test_exec_passes_standard_input_on(snapbox, request):
+    node, name = request.getfixturevalue("service"), snapbox("create")
+    text = os.urandom(200_000).hex()
+    assert node.snapbox("exec", name, "cat > f", input=text).returncode == 0
+    assert snapbox("exec", name, "cat f") == text
+    with open("/dev/zero", "rb") as endless:
+        early = node.snapbox("exec", name, "head -c 3 | wc -c; exit 7", stdin=endless)
+    assert (early.returncode, early.stdout, early.stderr) == (7, "3\n", "")
+    assert node.snapbox("exec", "-n", name, "cat", input="unread").stdout == ""
+
+    def torn():
+        yield b"half"
+        raise OSError("the source failed")
+
+    with pytest.raises(ApiError, match="did not get all of its input: the source failed"):
+        node.client.execute(node.client.connect(name), ["/bin/cat"], lambda *_: None, stdin=torn())
+    assert "pause it first" in snapbox("resume", "--reboot", name, status=1)
+    snapbox("kill", name)
 
 
 @guest
