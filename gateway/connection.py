@@ -9,13 +9,13 @@ from ssl import SSLContext, SSLError
 
 from gateway.errors import Refused, Unreachable
 from gateway.gate import Gate
-from gateway.http.proxy import Conversation
+from gateway.http import serving
+from gateway.http.proxy import Proxy
 from gateway.nameserver import serve_stream
 from gateway.net.namespace import DNS_PORT, original_destination
 from gateway.net.stream import Stream, relay
 from gateway.opening import Opening, Protocol, read_opening
-from gateway.policy.addresses import PLACEHOLDERS
-from gateway.policy.decisions import Request
+from gateway.policy.decisions import Request, explain_unread
 from gateway.policy.rules import Action
 
 _PATIENT_S = 120
@@ -37,16 +37,15 @@ async def serve(gate: Gate, connection: socket.socket) -> None:
     if opening is None:
         return
     claimed = opening.host
-    if claimed and (address in PLACEHOLDERS or gate.goes_by_name(claimed)):
-        # From here on the address that the guest chose plays no part.
-        aimed = Request(claimed, port=port)
+    aimed = gate.aim(aimed, claimed)
     if _passes_through(gate, aimed, opening):
         await _tunnel(gate, connection, aimed, claimed)
         return
     context = gate.shared.authority.context(claimed or address) if opening.protocol is Protocol.TLS else None
     try:
         async with _accepted(connection, context) as guest:
-            await Conversation(gate, guest, aimed, opening).run()
+            http2 = opening.protocol is Protocol.HTTP2 or guest.alpn == "h2"
+            await serving.serve(Proxy(gate, aimed, claimed, tls=context is not None), guest, http2=http2)
     except SSLError as error:
         reason = (
             f"TLS with the guest failed ({error.reason}); a client that pins certificates needs passthrough"
@@ -75,10 +74,10 @@ def _passes_through(gate: Gate, aimed: Request, opening: Opening) -> bool:
         return False
     if aimed.host is None:
         return True
-    # Plain HTTP can always be read, and a credential can be added only to what is read.
-    return (
-        decision.passthrough and opening.protocol is Protocol.TLS and not gate.options.headers_for(aimed.host)
-    )
+    # Plain HTTP/1.1 can always be read. A credential can be added to, and masked in, only what is read.
+    if opening.protocol is Protocol.HTTP or gate.options.headers_for(aimed.host):
+        return False
+    return decision.passthrough
 
 
 async def _tunnel(gate: Gate, connection: socket.socket, aimed: Request, claimed: str | None = None) -> None:
@@ -88,14 +87,16 @@ async def _tunnel(gate: Gate, connection: socket.socket, aimed: Request, claimed
         if task and gate.decide(aimed).action is Action.ASK:
             guest.on_end = task.cancel
         try:
-            admission = await gate.admit(aimed)
+            admission = await gate.admit([aimed], claimed=None if aimed.host else claimed)
             guest.on_end = None
             gate.record_allowed(
                 admission.request, admission.decision, claimed=None if aimed.host else claimed
             )
             _, server = await gate.dial(admission)
         except Refused as refusal:
-            gate.record(aimed, Action.DENY, refusal.rule, str(refusal))
+            unread = gate.decide(aimed).action is Action.DENY
+            true_reason = unread and explain_unread(gate.shared.policy, gate.options.rules, aimed)
+            gate.record(aimed, Action.DENY, *(true_reason or (refusal.rule, str(refusal))))
             return
         except Unreachable as error:
             gate.record(aimed, Action.DENY, "upstream", str(error))

@@ -1,23 +1,31 @@
 """One sandbox's standing with the gateway. Every way out passes `Gate.admit`."""
 
 import asyncio
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
 from gateway.dependencies import Dependencies, Question
-from gateway.errors import Refused, Unreachable
+from gateway.errors import GatewayError, Refused, Unreachable
+from gateway.net.pool import Pool
 from gateway.net.stream import Stream
-from gateway.policy.addresses import placeholder
+from gateway.policy.addresses import PLACEHOLDERS, placeholder
 from gateway.policy.decisions import ALL_PUBLIC, Decision, Request, all_rules, decide, named
 from gateway.policy.egress_proxy import Socks
 from gateway.policy.names import Address
 from gateway.policy.options import Options
 from gateway.policy.rules import Action
+from gateway.rates import Reserve
 
 MAX_LOOKUPS = 8
+WINDOW_RESERVE_BYTES = 32 << 20
 _REMEMBERED_NAMES = 1024
 _REMEMBERED_VALUES = 64
+_REMEMBERED_DECISIONS = 512
+_REMEMBERED_PATH = 256
+
+_log = logging.getLogger(__name__)
 
 
 class Admission(NamedTuple):
@@ -28,23 +36,49 @@ class Admission(NamedTuple):
     others: tuple[Address, ...] = ()
 
 
+class _Transfer(NamedTuple):
+    """What a connection or a stream is doing. `claimed` is the name on a tunnel that went by address."""
+
+    admissions: list[Admission]
+    claimed: str | None
+
+
 class Gate:
     def __init__(self, sandbox: str, options: Options, shared: Dependencies) -> None:
         self.sandbox = sandbox
         self.options = options
         self.shared = shared
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
-        self.connections: dict[asyncio.Task[None], Admission | None] = {}
-        self._held = 0
-        self._answered: dict[IPv4Address, str] = {}
+        self.connections: dict[asyncio.Task[None], _Transfer | None] = {}
+        self.streams: dict[asyncio.Task[None], _Transfer | None] = {}
+        self.held: set[object] = set()
+        self.pool = Pool()
+        self.windows = Reserve(WINDOW_RESERVE_BYTES)
         self.sent: dict[str, dict[str, None]] = {}
+        self._answered: dict[IPv4Address, str] = {}
+        self._decisions: dict[tuple[object, ...], Decision] = {}
         self.review()
 
     def decide(self, request: Request) -> Decision:
-        return decide(self.shared.policy, self.options.rules, request, self.shared.own_addresses)
+        """Remembers its answers until the next `review`."""
+        key = request if self._reads_paths else request[:4]
+        if (decision := self._decisions.get(key)) is None:
+            decision = decide(self.shared.policy, self.options.rules, request, self.shared.own_addresses)
+            if len(self._decisions) >= _REMEMBERED_DECISIONS:
+                self._decisions.clear()
+            if len(request.path) <= _REMEMBERED_PATH:
+                self._decisions[key] = decision
+        return decision
 
     def goes_by_name(self, host: str) -> bool:
         return bool(self.options.headers_for(host)) or named(self.shared.policy, self.options.rules, host)
+
+    def aim(self, aimed: Request, claimed: str | None) -> Request:
+        """Where a connection goes that claims a name. By name, the guest's address plays no part."""
+        by_placeholder = aimed.address is None or aimed.address in PLACEHOLDERS
+        if claimed and (by_placeholder or self.goes_by_name(claimed)):
+            return Request(claimed, port=aimed.port)
+        return aimed
 
     def change(self, options: Options) -> None:
         rerouted = options.proxy != self.options.proxy
@@ -55,18 +89,25 @@ class Gate:
                 task.cancel()
 
     def review(self) -> None:
-        """After a change of policy: ends the connections that it no longer allows."""
-        hosts = {host for rule in all_rules(self.shared.policy, self.options.rules) for host in rule.hosts}
+        """After a change of policy: ends the transfers that it no longer allows."""
+        rules = list(all_rules(self.shared.policy, self.options.rules))
+        hosts = {host for rule in rules for host in rule.hosts}
         self._exact = {
             placeholder(host): host for host in sorted(hosts.union(self.options.headers)) if "*" not in host
         }
-        for task, admission in self.connections.items():
-            if admission is None:
-                continue
-            now = self.decide(admission.request)
-            if now.action is not Action.ALLOW and now != admission.decision:
-                self.record(admission.request, Action.DENY, now.rule, f"the policy changed: {now.reason}")
-                task.cancel()
+        self._reads_paths = any(rule.paths for rule in rules)
+        self._decisions.clear()
+        self.pool.clear()
+        for task, transfer in [*self.connections.items(), *self.streams.items()]:
+            for request, before, _ in transfer.admissions if transfer else ():
+                now = self.decide(request)
+                claimed = transfer and (now.action is Action.ALLOW or now == before) and transfer.claimed
+                if claimed and self.goes_by_name(claimed):
+                    now = self.decide(request := request._replace(host=claimed))
+                if now.action is not Action.ALLOW and now != before:
+                    self.record(request, Action.DENY, now.rule, f"the policy changed: {now.reason}")
+                    task.cancel()
+                    break
 
     def hand_out(self, host: str) -> IPv4Address:
         address = placeholder(host)
@@ -90,31 +131,64 @@ class Gate:
         self.sent[host] = dict.fromkeys(earlier[-_REMEMBERED_VALUES:]) | current
         return frozenset(self.sent[host])
 
-    async def admit(self, request: Request, query: str = "", connected: Address | None = None) -> Admission:
-        """Raises Refused, or waits for a person. Looks a name up only once the name itself is allowed."""
-        approved: set[Decision] = set()
+    async def admit(
+        self,
+        requests: Sequence[Request],
+        query: str = "",
+        connected: Address | None = None,
+        claimed: str | None = None,
+    ) -> Admission:
+        """Raises Refused, or waits for a person. Looks a name up only once the name itself is allowed.
+
+        `requests` are the ways in which a server could read one request. All must pass, and the first counts.
+        """
+        approved: set[tuple[Decision, str | None]] = set()
         while True:
             options, policy = self.options, self.shared.policy
-            admission = await self._admit(request, query, connected, approved)
+            admissions = [await self._admit(one, query, connected, approved) for one in reversed(requests)]
             # The policy may have changed while a person or a resolver was awaited.
             if options is self.options and policy is self.shared.policy:
                 break
-        self.carry(admission)
-        return admission
+        self._carry(_Transfer(admissions, claimed))
+        return admissions[-1]
 
-    def carry(self, admission: Admission | None) -> None:
-        """Notes what the calling connection is doing, for `review`."""
-        if (task := asyncio.current_task()) in self.connections:
-            self.connections[task] = admission
+    def rest(self) -> None:
+        """The calling connection is between two requests."""
+        self._carry(None)
+
+    def _carry(self, transfer: _Transfer | None) -> None:
+        task = asyncio.current_task()
+        if task in self.streams:
+            self.streams[task] = transfer
+        elif task in self.connections:
+            self.connections[task] = transfer
+
+    def report(self, task: asyncio.Task[None]) -> None:
+        """Logs why a connection's or a stream's task ended, if it failed."""
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, OSError | GatewayError):
+            _log.debug("a guest's connection ended: %r", error, extra={"sandbox": self.sandbox})
+        elif error:
+            # Without the message, which could quote a header.
+            _log.error(
+                "a guest's connection failed",
+                exc_info=(RuntimeError, RuntimeError(type(error).__name__), error.__traceback__),
+                extra={"sandbox": self.sandbox},
+            )
 
     async def _admit(
-        self, request: Request, query: str, connected: Address | None, approved: set[Decision]
+        self,
+        request: Request,
+        query: str,
+        connected: Address | None,
+        approved: set[tuple[Decision, str | None]],
     ) -> Admission:
         decision = self.decide(request)
-        await self._settle(request, query, decision, approved)
+        if decision.action is not Action.ALLOW:
+            await self._settle(request, query, decision, approved)
         if request.host is None:
             return Admission(request, decision)
-        if connected and self.decide(kept := request._replace(address=connected)) == decision:
+        if connected and self.decide(kept := Request(request.host, connected, *request[2:])) == decision:
             return Admission(kept, decision)
         async with self.lookups:
             addresses = await self.shared.upstream.resolve(request.host)
@@ -125,15 +199,15 @@ class Gate:
         return Admission(request._replace(address=first), decision, tuple(others))
 
     async def _settle(
-        self, request: Request, query: str, decision: Decision, approved: set[Decision]
+        self, request: Request, query: str, decision: Decision, approved: set[tuple[Decision, str | None]]
     ) -> None:
         if decision.action is Action.DENY:
             raise Refused(403, decision.rule, decision.reason)
-        if decision.action is Action.ALLOW or decision in approved:
+        if decision.action is Action.ALLOW or (decision, request.method) in approved:
             return
         limits = self.shared.policy.limits
-        if self._held >= limits.held_requests:
-            raise Refused(429, "limits.held_requests", f"{self._held} requests already wait for approval")
+        if len(self.held) >= limits.held_requests:
+            raise Refused(429, "limits.held_requests", f"{len(self.held)} requests already wait for approval")
         self.record(request, Action.ASK, decision.rule, decision.reason)
         question = Question(
             self.sandbox,
@@ -144,7 +218,7 @@ class Gate:
             request.method,
             request.path + query if request.method else None,
         )
-        self._held += 1
+        self.held.add(asyncio.current_task())
         try:
             allowed = await self.shared.approver.ask(question, limits.approval_timeout_s)
         except TimeoutError:
@@ -152,22 +226,24 @@ class Gate:
                 403, decision.rule, f"nobody approved it in {limits.approval_timeout_s} s"
             ) from None
         finally:
-            self._held -= 1
+            self.held.discard(asyncio.current_task())
         if not allowed:
             raise Refused(403, decision.rule, "a person denied it")
-        approved.add(decision)
+        approved.add((decision, request.method))
 
-    async def dial(self, admission: Admission, verify_as: str | None = None) -> tuple[Address, Stream]:
+    async def dial(
+        self, admission: Admission, verify_as: str | None = None, *, http2: bool = False
+    ) -> tuple[Address, Stream]:
         first, port = admission.request.address, admission.request.port
         assert first is not None and port is not None
         upstream, proxy = self.shared.upstream, self.options.proxy
         if proxy:
             return first, await upstream.dial_through(
-                proxy, await self._locate(proxy), first, port, verify_as
+                proxy, await self._locate(proxy), first, port, verify_as, http2=http2
             )
         for address in (first, *admission.others[:2]):
             try:
-                return address, await upstream.dial(address, port, verify_as)
+                return address, await upstream.dial(address, port, verify_as, http2=http2)
             except Unreachable as error:
                 failure = error
         raise failure

@@ -1,6 +1,7 @@
-"""The headers that concern one connection, which no proxy passes on."""
+"""Headers as the gateway holds them, and those that concern only one connection."""
 
-Fields = list[tuple[bytes, bytes]]
+Fields = list[tuple[bytes, bytes, bytes]]
+"""Each is the name in the form that is compared, the name as it was written, and the value."""
 
 HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authenticate proxy-authorization te trailer "

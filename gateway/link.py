@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 
 from gateway import connection, nameserver
-from gateway.errors import GatewayError
 from gateway.gate import Gate
 from gateway.net.namespace import Namespace, original_destination
 from gateway.policy.decisions import Request
@@ -55,23 +53,11 @@ class Link:
                 self.gate.record(request, Action.DENY, "limits.connections", f"{limit} connections are open")
             return
         accepted.setblocking(False)
-        task = self._loop.create_task(self._serve(accepted))
+        task = self._loop.create_task(connection.serve(self.gate, accepted))
         self.gate.connections[task] = None
         task.add_done_callback(self.gate.connections.pop)
+        task.add_done_callback(self.gate.report)
         task.add_done_callback(lambda _: accepted.close())
-
-    async def _serve(self, accepted: socket.socket) -> None:
-        try:
-            await connection.serve(self.gate, accepted)
-        except (OSError, GatewayError) as error:
-            _log.debug("a guest's connection ended: %r", error, extra={"sandbox": self.gate.sandbox})
-        except Exception as error:
-            # Without the message, which could quote a header.
-            _log.error(
-                "a guest's connection failed",
-                exc_info=(RuntimeError, RuntimeError(type(error).__name__), error.__traceback__),
-                extra={"sandbox": self.gate.sandbox},
-            )
 
     def _receive(self) -> None:
         with suppress(OSError):
@@ -97,4 +83,5 @@ class Link:
         for task in tasks:
             task.cancel()
         self._sockets.close()
+        self.gate.pool.close()
         await asyncio.gather(*tasks, return_exceptions=True)

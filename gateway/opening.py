@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gateway.policy.names import parse_authority, parse_host
 from gateway.tls.client_hello import MAX_BYTES, Malformed, parse_client_hello
 
-_REQUEST_LINE = re.compile(rb"[A-Za-z_-]{1,32} \S+ HTTP/1\.[01]\r?\n")
+_REQUEST_LINE = re.compile(rb"[A-Za-z0-9._-]{1,32} +[^ \r\n]+ +HTTP/1\.[01] *\r?\n")
 _UNFINISHED_LINE = re.compile(rb"[A-Z]{0,32}|(?:[A-Z]{1,32} |[A-Za-z_-]{1,32} /)[^\n]*")
 _HOST = re.compile(rb"\nhost:([^\n]*)\n", re.IGNORECASE)
 _HEAD_END = re.compile(rb"\n\r?\n")
@@ -19,6 +19,7 @@ _MAX_LOOKS = 256
 class Protocol(Enum):
     TLS = auto()
     HTTP = auto()
+    HTTP2 = auto()
     OTHER = auto()
 
 
@@ -40,7 +41,11 @@ def classify(data: bytes) -> Opening | None:
         except ValueError:
             return Opening(Protocol.TLS)
         return hello and Opening(Protocol.TLS, host if isinstance(host, str) else None)
+    if data.startswith(b"PRI * HTTP/2.0\r\n"):
+        return Opening(Protocol.HTTP2)
     full = len(data) >= MAX_BYTES
+    if _REQUEST_LINE.match(stripped := data.lstrip(b"\r\n")):
+        data = stripped
     if not _REQUEST_LINE.match(data):
         if not _UNFINISHED_LINE.fullmatch(data):
             return Opening(Protocol.OTHER)

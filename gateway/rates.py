@@ -1,4 +1,4 @@
-"""A limit on a rate, as a token bucket."""
+"""Limits on how fast something may happen, and on how much of it may be held at once."""
 
 import time
 
@@ -24,3 +24,17 @@ class TokenBucket:
     @property
     def full(self) -> bool:
         return self.take(0) and not self._used
+
+
+class Reserve:
+    def __init__(self, size: int) -> None:
+        self._left = size
+
+    def take(self, wanted: int) -> int:
+        """As much of it as is left."""
+        taken = min(wanted, self._left)
+        self._left -= taken
+        return taken
+
+    def give_back(self, amount: int) -> None:
+        self._left += amount

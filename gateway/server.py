@@ -69,6 +69,9 @@ class Gateway:
 
     def set_policy(self, policy: Policy) -> None:
         self._shared.upstream, self._shared.policy = Upstream(policy), policy
+        self._review()
+
+    def _review(self) -> None:
         for link in self._links:
             link.gate.review()
 
@@ -91,7 +94,9 @@ class Gateway:
             await asyncio.sleep(_SPARE_DELAY_S)
             self._spare_taken.clear()
             try:
-                self._shared.own_addresses = await asyncio.to_thread(_own_addresses)
+                if (addresses := await asyncio.to_thread(_own_addresses)) != self._shared.own_addresses:
+                    self._shared.own_addresses = addresses
+                    self._review()
                 self._spare = self._spare or await asyncio.to_thread(Namespace)
             except (NoNetwork, OSError) as error:
                 _log.warning("cannot prepare a network namespace: %s", error)

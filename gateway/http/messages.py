@@ -1,119 +1,194 @@
-"""What the gateway refuses in an HTTP head, and what it leaves out when it passes one on."""
+"""Requests and responses, in one form for HTTP/1.1 and HTTP/2. No I/O."""
 
 import re
+import unicodedata
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
 
-import h11
-
-from gateway.errors import Refused
-from gateway.headers import HOP_BY_HOP
-from gateway.policy.names import Address, parse_authority
-
-Fields = list[tuple[bytes, bytes]]
+from gateway.errors import Refused, Unreachable
+from gateway.headers import Fields
 
 MAX_FIELDS = 256
-# Some servers route by these in place of the host or path that was checked.
-_REROUTING = frozenset(
-    b"forwarded x-forwarded-host x-forwarded-server x-host x-http-host-override x-original-host "
-    b"x-original-url x-rewrite-url".split()
-)
-_METHOD_OVERRIDES = frozenset([b"x-http-method-override", b"x-http-method", b"x-method-override"])
-# Each lets a guest get a reflected credential back in pieces, or in a form that the scrubber cannot read.
-_DISGUISING = frozenset(
-    b"accept-encoding accept-charset range if-range request-range sec-websocket-extensions".split()
-)
-_FRAMING = frozenset([b"content-length", b"transfer-encoding"])
-_NOT_SENT = HOP_BY_HOP | _REROUTING | {b"host", b"content-length"}
-_NOT_SENT_WITH_CREDENTIALS = _NOT_SENT | _DISGUISING
-_HEAD_END = re.compile(rb"\n\r?\n")
-_LOOSE_LINE = re.compile(rb"(?<!\r)\n|\r(?!\n)|\n[ \t]")
+MAX_RESPONSE_HEAD_BYTES = 307200
+FRAMING = frozenset([b"content-length", b"transfer-encoding"])
+
+_METHOD = re.compile(rb"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,32}")
+_TARGET = re.compile(rb"[^\x00-\x20\x7f]+")
+_ABSOLUTE = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE)
+_NAME = re.compile(rb"[^\x00-\x20:\x7f]{1,1024}")
+_DECISIVE = {re.sub(rb"-", b"", key): key for key in (*FRAMING, b"host")}
 
 
-def check_framing(request: h11.Request, raw: bytes, limit_bytes: int) -> None:
-    """h11 settles some ambiguities by itself. The next server may settle them otherwise, so refuse them."""
-    end = _HEAD_END.search(raw)
-    head = raw[: end.end()] if end else raw
-    if len(head) > limit_bytes or len(request.headers) > MAX_FIELDS:
-        raise head_too_large(limit_bytes)
-    if _LOOSE_LINE.search(head):
-        raise malformed("a line is folded, or does not end in CRLF")
-    lines = [line.partition(b":") for line in head.lower().split(b"\r\n")[1:]]
-    framing = [(name, value) for name, _, value in lines if name.replace(b"_", b"-") in _FRAMING]
-    if len(framing) > 1 or any(b"," in value or b"_" in name for name, value in framing):
-        raise malformed("the length of the body is given in more than one way")
-    if request.http_version not in (b"1.0", b"1.1"):
-        raise malformed("only HTTP/1.1 and HTTP/1.0 can be checked")
-    if request.http_version == b"1.0" and any(name == b"transfer-encoding" for name, _ in framing):
-        raise malformed("HTTP/1.0 has no chunked bodies")
-    if request.method.upper() == b"CONNECT" or not request.target.startswith(b"/") or b"#" in request.target:
-        raise malformed("the target must be a path; the gateway needs no proxy setting")
+class Malformed(ValueError):
+    """Bytes that are not HTTP, or that two readers could understand differently. It never quotes them."""
 
 
-def malformed(reason: str) -> Refused:
-    return Refused(400, "well-formed HTTP", reason)
+class ServerLost(Unreachable):
+    """`code` is that of an HTTP/2 reset. `stale` means that a reused connection ended without an answer."""
+
+    def __init__(self, reason: str, *, code: int | None = None, stale: bool = False) -> None:
+        super().__init__(reason)
+        self.code = code
+        self.stale = stale
+
+
+@dataclass(slots=True)
+class RequestHead:
+    """`length` is the body's, or None if only its end will tell. `fields` lack Host."""
+
+    method: bytes
+    target: bytes
+    host: bytes | None
+    fields: Fields
+    length: int | None
+    version: bytes = b"1.1"
+
+
+@dataclass(slots=True)
+class ResponseHead:
+    """`codings` are the transfer codings other than chunked. `closes` ends an HTTP/1.1 connection."""
+
+    status: int
+    reason: bytes
+    fields: Fields
+    length: int | None
+    codings: tuple[bytes, ...] = ()
+    closes: bool = False
+
+
+class Side(Protocol):
+    """One end of one exchange. What is sent is only queued, so that `drain` can make one write of it."""
+
+    finished: bool
+    """All of the incoming body has been taken, and `trailers` are known."""
+    trailers: Fields
+
+    def take(self) -> bytes:
+        """Some of the body that has arrived, which may be nothing."""
+
+    async def wait(self) -> None:
+        """Until `take` is worth calling again."""
+
+    def send(self, data: bytes) -> None: ...
+
+    def end(self, trailers: Fields) -> None: ...
+
+    async def drain(self) -> None: ...
+
+    def abort(self, code: int | None = None) -> None:
+        """Shows the peer that the exchange is broken off. HTTP/2 tells it the code."""
+
+
+class Guest(Side, Protocol):
+    """Raises Refused for a malformed body, and OSError once the guest is gone."""
+
+    answered: bool
+
+    def respond(self, head: ResponseHead) -> None: ...
+
+
+class Server(Side, Protocol):
+    """Raises ServerLost, whatever went wrong."""
+
+    def request(self, head: RequestHead) -> None: ...
+
+    async def response(self) -> ResponseHead:
+        """Each interim response, and then the final one."""
+
+
+def value_of(fields: Fields, wanted: bytes) -> bytes:
+    return b", ".join([value for key, _, value in fields if key == wanted])
+
+
+def words_of(fields: Fields, wanted: bytes) -> list[bytes]:
+    """The items of a header that is a list, in lower case."""
+    words = [word.strip() for key, _, value in fields if key == wanted for word in value.lower().split(b",")]
+    return words and [word for word in words if word]
+
+
+@lru_cache(maxsize=1024)
+def request_key(name: bytes) -> bytes:
+    """The form in which a request's header is compared. CGI and its heirs read `_` as `-`."""
+    if not _NAME.fullmatch(name):
+        raise Malformed("a header's name is empty, too long, or holds a space or a control character")
+    letters = unicodedata.normalize("NFKC", name.decode(errors="ignore")).upper().lower()
+    if _DECISIVE.get(re.sub(rb"[^a-z0-9]", b"", letters.encode()), name.lower()) != name.lower():
+        raise Malformed("a header's name could be taken for Host or for the length of the body")
+    return name.lower().replace(b"_", b"-")
+
+
+@lru_cache(maxsize=1024)
+def response_key(name: bytes) -> bytes:
+    if not _NAME.fullmatch(name):
+        raise Malformed("a header's name is not one")
+    return name.lower()
+
+
+def make_request(
+    method: bytes, target: bytes, hosts: list[bytes], fields: Fields, version: bytes
+) -> RequestHead:
+    """`hosts` are all that the request names. Its length is None if it gives none."""
+    if not _METHOD.fullmatch(method):
+        raise Malformed("a method is one word of at most 32 letters")
+    if not _TARGET.fullmatch(target):
+        raise Malformed("the target is empty, or holds a space or a control character")
+    if not target.startswith(b"/") and (method, target) != (b"OPTIONS", b"*"):
+        if not (absolute := _ABSOLUTE.fullmatch(target)):
+            raise Malformed("the target must be a path; the gateway needs no proxy setting")
+        hosts, target = [*hosts, absolute[1]], b"/" + absolute[2].removeprefix(b"/")
+    if method.upper() == b"CONNECT":
+        raise Malformed("CONNECT is not carried; the gateway needs no proxy setting")
+    if len(hosts) > 1 and len({host.lower() for host in hosts}) > 1:
+        raise Malformed("the request names more than one host")
+    framing = [field for field in fields if field[0] in FRAMING]
+    if len(framing) > 1:
+        raise Malformed("the length of the body is given in more than one way")
+    length = None
+    for key, _, value in framing:
+        if key == b"content-length":
+            length = parse_length(value)
+        elif version != b"1.1" or value.lower() != b"chunked":
+            raise Malformed("the only transfer coding of a request is HTTP/1.1's chunked")
+    return RequestHead(method, target, hosts[0] if hosts else None, fields, length, version)
+
+
+def make_response(status: int, reason: bytes, fields: Fields, method: bytes) -> ResponseHead:
+    """Leaves at most one Content-Length, and none that a transfer coding or the status overrules."""
+    head = ResponseHead(status, reason, fields, None)
+    framing = [field for field in fields if field[0] in FRAMING]
+    if len(framing) == 1 and framing[0][0] == b"content-length" and framing[0][2].isdigit() and status != 204:
+        head.length = parse_length(framing[0][2])
+    elif framing:
+        codings = [coding for coding in words_of(framing, b"transfer-encoding") if coding != b"identity"]
+        lengths = set(map(parse_length, words_of(framing, b"content-length"))) if not codings else set()
+        if len(lengths) > 1:
+            raise Malformed("the length of the body is given in more than one way")
+        head.codings = tuple(codings)
+        head.fields = [field for field in fields if field[0] not in FRAMING]
+        if lengths and status != 204:
+            head.length = lengths.pop()
+            head.fields.append(length_field(head.length))
+    if status < 200 or status in (204, 304) or method == b"HEAD":
+        head.length, head.codings = 0, ()
+    return head
+
+
+def parse_length(text: bytes) -> int:
+    if not text.isdigit() or len(text) > 32:
+        raise Malformed("Content-Length is not a number")
+    return int(text)
+
+
+def length_field(length: int) -> tuple[bytes, bytes, bytes]:
+    return b"content-length", b"Content-Length", b"%d" % length
+
+
+def malformed(reason: object) -> Refused:
+    return Refused(400, "well-formed HTTP", str(reason))
 
 
 def head_too_large(limit_bytes: int) -> Refused:
     return Refused(
         431, "limits.header_bytes", f"a head has at most {limit_bytes} bytes and {MAX_FIELDS} fields"
     )
-
-
-def authority(request: h11.Request) -> tuple[str | Address, int | None]:
-    try:
-        return parse_authority(field(request, b"host").decode())
-    except ValueError as error:
-        raise malformed(f"Host: {error}") from None
-
-
-def methods(request: h11.Request) -> list[str]:
-    """The method, and each that a header asks the server to take in its place."""
-    overrides = [value for name, value in request.headers if name.replace(b"_", b"-") in _METHOD_OVERRIDES]
-    found = [method.decode("latin-1").upper() for method in (request.method, *overrides)]
-    if not all(re.fullmatch(r"[A-Z_-]{1,32}", method) for method in found):
-        raise malformed("a method is one word of at most 32 letters")
-    return list(dict.fromkeys(found))
-
-
-def field(message: h11.Request | h11.Response | h11.InformationalResponse, name: bytes) -> bytes:
-    return b", ".join(value for key, value in message.headers if key == name)
-
-
-def body_framing(request: h11.Request) -> Fields:
-    return [(name.title(), value) for name, value in request.headers if name in _FRAMING]
-
-
-def request_fields(request: h11.Request, *, scrubbed: bool) -> Fields:
-    """All but Host and the framing, which the gateway writes itself."""
-    dropped = (_NOT_SENT_WITH_CREDENTIALS if scrubbed else _NOT_SENT) | _connection_options(request)
-    fields = [
-        (name, value)
-        for name, value in request.headers.raw_items()
-        if name.lower().replace(b"_", b"-") not in dropped
-    ]
-    return [*fields, (b"Accept-Encoding", b"identity")] if scrubbed else fields
-
-
-def response_fields(response: h11.Response | h11.InformationalResponse, *, decoded: bool = False) -> Fields:
-    dropped = HOP_BY_HOP | {b"alt-svc"}
-    if decoded:
-        dropped |= {b"content-encoding", b"content-length"}
-    elif field(response, b"transfer-encoding"):
-        dropped |= {b"content-length"}
-    return [(name, value) for name, value in response.headers.raw_items() if name.lower() not in dropped]
-
-
-def _connection_options(request: h11.Request) -> set[bytes]:
-    return {option.strip() for option in field(request, b"connection").lower().split(b",")}
-
-
-def own_response(status: int, message: str, rule: str | None) -> bytes:
-    """The message is the reason phrase too, since that is all that pip and urllib show."""
-    body = f"{message}\n".encode(errors="replace")
-    lines = [
-        f"HTTP/1.1 {status} {message[:500]}",
-        *([f"X-Egress-Rule: {rule}"] if rule else []),
-        "Content-Type: text/plain; charset=utf-8",
-        f"Content-Length: {len(body)}",
-        "Connection: close",
-    ]
-    return "".join(re.sub(r"[^ -~]", "?", line) + "\r\n" for line in [*lines, ""]).encode() + body

@@ -1,172 +1,164 @@
-"""Reads each HTTP request of a connection, decides on it, and writes it anew to the server."""
+"""Decides on each request of a guest's connection, whichever version of HTTP carries it."""
 
-import asyncio
-from contextlib import suppress
+from urllib.parse import quote_from_bytes
 
-import h11
+from h2.errors import ErrorCodes
 
 from gateway.errors import Refused, Unreachable
 from gateway.gate import Admission, Gate
-from gateway.http import messages
-from gateway.http.exchange import Exchange, Peer
-from gateway.http.messages import Fields
-from gateway.net.stream import Stream
-from gateway.opening import Opening, Protocol
-from gateway.policy.decisions import Request
-from gateway.policy.names import Address
+from gateway.http import screening
+from gateway.http.exchange import Exchange
+from gateway.http.messages import Guest, RequestHead, ServerLost, malformed
+from gateway.http.route import Route
+from gateway.policy.decisions import Request, allows_ranges
+from gateway.policy.names import parse_authority
 from gateway.policy.rules import Action
 from gateway.secrets.injection import inject, reveal_all
 from gateway.secrets.scrub import Scrubber
 
-IDLE_S = 120
-_LINGER_S = 5
-_RESPONSE_HEAD_BYTES = 262144
+_ASCII = bytes(range(128))
+_REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
 
 
-class Conversation:
-    """One connection of a guest, which stays with one host and has at most one connection onwards."""
+class Proxy:
+    """For one connection of a guest, which stays with one host."""
 
-    def __init__(self, gate: Gate, guest: Stream, aimed: Request, opening: Opening) -> None:
-        self._gate = gate
-        self._aimed = aimed
-        self._asked = aimed
-        self._claimed = opening.host
-        self._tls = opening.protocol is Protocol.TLS
-        self._head_bytes = gate.shared.policy.limits.header_bytes
-        self._guest = Peer(guest, h11.Connection(h11.SERVER, self._head_bytes))
-        self._server: Peer | None = None
-        self._address: Address | None = None
+    def __init__(self, gate: Gate, aimed: Request, claimed: str | None, *, tls: bool) -> None:
+        self.gate = gate
+        self.aimed = aimed
+        self.tls = tls
+        self._claimed = claimed
+        self._unnamed = not tls and claimed is None
+        self._last_host: tuple[bytes | None, bytes] | None = None
+        self.reroute(multiplexed=False, offer_http2=False)
 
-    async def run(self) -> None:
-        if task := asyncio.current_task():
-            self._guest.stream.on_end = task.cancel
+    def reroute(self, *, multiplexed: bool, offer_http2: bool) -> None:
+        verify_as = str(self._claimed or self.aimed.address) if self.tls else None
+        self.route = Route(self.gate, verify_as, multiplexed=multiplexed, offer_http2=offer_http2)
+
+    async def serve(self, guest: Guest, head: RequestHead) -> None:
+        """Gives the guest the server's response, or one that says why not."""
+        target = head.target.decode() if head.target.isascii() else quote_from_bytes(head.target, _ASCII)
+        path, mark, query = target.partition("?")
+        if self._unnamed:
+            self._take_name(head)
+        aimed = self.aimed
+        asked = Request(aimed.host, aimed.address, aimed.port, head.method.decode().upper(), path)
         try:
-            while (head := await self._next_head()) and await self._forward(head):
-                self._guest.http.start_next_cycle()
-                self._gate.carry(None)
-                self._asked = self._aimed
-                # Pipelined requests must not keep the loop from other sandboxes.
-                if self._guest.http.trailing_data[0]:
-                    await asyncio.sleep(0)
+            await self._forward(guest, head, asked, mark + query)
         except Refused as refusal:
-            self._gate.record(self._asked, Action.DENY, refusal.rule, str(refusal))
-            message = f'Egress rule "{refusal.rule}" refused {self._asked}: {refusal}'
-            await self._end_with(refusal.status, message, refusal.rule)
+            await self.refuse(guest, refusal, head, asked)
         except Unreachable as error:
-            self._gate.record(self._asked, Action.DENY, "upstream", str(error))
-            await self._end_with(502, f"The egress gateway could not complete {self._asked}: {error}", None)
-        finally:
-            self._drop_server()
+            self.gate.record(asked, Action.DENY, "upstream", str(error))
+            lost = error if isinstance(error, ServerLost) else ServerLost("")
+            # Clients know when to try again after a reset, or after a reused connection closes.
+            if lost.code is not None or (lost.stale and head.version != b"2"):
+                guest.abort(lost.code or None)
+                return
+            message = f"The egress gateway could not complete {asked}: {error}"
+            await _answer(guest, head, 502, message, None)
 
-    async def _next_head(self) -> h11.Request | None:
-        http = self._guest.http
-        raw = bytearray(http.trailing_data[0])
+    async def refuse(
+        self, guest: Guest, refusal: Refused, head: RequestHead | None = None, asked: Request | None = None
+    ) -> None:
+        asked = asked or self.aimed
+        self.gate.record(asked, Action.DENY, refusal.rule, str(refusal))
+        message = f'Egress rule "{refusal.rule}" refused {asked}: {refusal}'
+        await _answer(guest, head, refusal.status, message, refusal.rule)
+
+    async def _forward(self, guest: Guest, head: RequestHead, asked: Request, query: str) -> None:
+        gate = self.gate
+        host = self._checked_host(head, asked)
+        requests = [asked, *[asked._replace(method=method) for method in screening.methods(head)[1:]]]
+        admission = await gate.admit(requests, query, self.route.address)
+        sent, screen, details = await self._prepare(head, host, requests)
+        gate.record_allowed(admission.request, admission.decision, **details)
+        await self._send(Exchange(guest, sent, screen), guest, admission, head.method in _REPEATABLE)
+
+    async def _send(self, exchange: Exchange, guest: Guest, admission: Admission, harmless: bool) -> None:
+        repeatable = harmless and exchange.in_hand
+        for again in (False, True):
+            server = await self.route.open(admission, repeatable=repeatable, fresh=again)
+            try:
+                await exchange.run(server)
+                return
+            except ServerLost as lost:
+                unprocessed = lost.code == ErrorCodes.REFUSED_STREAM and exchange.in_hand
+                if again or guest.answered or not (unprocessed or (lost.stale and repeatable)):
+                    raise
+            finally:
+                self.route.release(server)
+
+    def _take_name(self, head: RequestHead) -> None:
+        """Where the connection's first bytes did not name its host, as in HTTP/2, its first request does."""
+        self._unnamed = False
         try:
-            async with asyncio.timeout(IDLE_S):
-                while (event := http.next_event()) is h11.NEED_DATA:
-                    data = await self._guest.stream.read()
-                    raw += data
-                    http.receive_data(data)
-        except TimeoutError:
-            return None
-        except h11.RemoteProtocolError as error:
-            if error.error_status_hint == 431:
-                raise messages.head_too_large(self._head_bytes) from None
-            # What follows the colon quotes the guest's line, which does not belong in a log.
-            raise messages.malformed(str(error).partition(":")[0]) from None
-        if not isinstance(event, h11.Request):
-            return None
-        messages.check_framing(event, bytes(raw), self._head_bytes)
-        return event
+            host, _ = parse_authority((head.host or b"").decode())
+        except ValueError:
+            return
+        if isinstance(host, str):
+            self._claimed, self.aimed = host, self.gate.aim(self.aimed, host)
 
-    async def _forward(self, head: h11.Request) -> bool:
-        """Whether the guest's connection can carry another request."""
-        gate = self._gate
-        path, mark, query = head.target.decode().partition("?")
-        methods = messages.methods(head)
-        self._asked = self._aimed._replace(method=methods[0], path=path)
-        host = self._checked_host(head)
-        requests = [self._asked._replace(method=method) for method in methods]
-        if self._server and not self._server.stream.idle:
-            self._drop_server()
-        for request in reversed(requests):
-            admission = await gate.admit(request, mark + query, self._address)
-
-        fields, scrubber, used = await self._with_credentials(head, requests)
-        gate.record_allowed(admission.request, admission.decision, secrets=used)
-        if admission.request.address != self._address:
-            self._drop_server()
-        reused = self._server is not None
-        server = self._server or await self._dial(admission)
-        exchange = Exchange(self._guest, server, scrubber, reused=reused)
-        await exchange.run(head, [(b"Host", host), *fields])
-        if not server.next_cycle():
-            self._drop_server()
-        return self._guest.done
-
-    def _checked_host(self, head: h11.Request) -> bytes:
+    def _checked_host(self, head: RequestHead, asked: Request) -> bytes:
         """The Host to send on, in the form that was checked."""
-        host, port = messages.authority(head)
-        aimed = self._aimed
+        if self._last_host and self._last_host[0] == head.host:
+            return self._last_host[1]
+        aimed = self.aimed
+        if not head.host and (aimed.host or self._claimed):
+            raise malformed("the request has no Host")
+        try:
+            host, port = parse_authority(head.host.decode() if head.host else str(aimed.address))
+        except ValueError as error:
+            raise malformed(f"Host: {error}") from None
         if aimed.host and not self._claimed:
-            missing = "a server name (SNI)" if self._tls else "a Host header that names it"
+            missing = "a server name (SNI)" if self.tls else "a Host header that names it"
             raise Refused(403, "one host a connection", f"a connection to {aimed.host} needs {missing}")
+        named = f"{host}:{port}" if port else str(host)
         if host != (self._claimed or aimed.address) or port not in (None, aimed.port):
-            opened = f"{self._claimed or aimed.address}:{aimed.port}"
-            named = f"{host}:{port}" if port else host
             # A denial by address says more than the mismatch does.
-            if aimed.host is None and (found := self._gate.decide(self._asked)).action is Action.DENY:
+            if aimed.host is None and (found := self.gate.decide(asked)).action is Action.DENY:
                 raise Refused(403, found.rule, found.reason)
+            opened = f"{self._claimed or aimed.address}:{aimed.port}"
             raise Refused(
                 421, "one host a connection", f"Host is {named}, but the connection is for {opened}"
             )
-        return (f"{host}:{port}" if port else str(host)).encode()
+        self._last_host = head.host, named.encode()
+        return self._last_host[1]
 
-    async def _with_credentials(
-        self, head: h11.Request, requests: list[Request]
-    ) -> tuple[Fields, Scrubber | None, list[str]]:
-        gate, host = self._gate, self._aimed.host
-        if host is None:
-            return messages.request_fields(head, scrubbed=False), None, []
-        headers = gate.options.headers_for(host)
-        secrets = await reveal_all(headers, gate.shared.credentials)
+    async def _prepare(
+        self, head: RequestHead, host: bytes, requests: list[Request]
+    ) -> tuple[RequestHead, screening.ResponseScreen, dict[str, object]]:
+        """The request to send, the screen for its response, and what the audit log should say of both."""
+        gate, name = self.gate, self.aimed.host
+        headers = gate.options.headers_for(name) if name else ()
+        secrets = await reveal_all(headers, gate.shared.credentials) if headers else {}
         # A host can repeat a credential later, so even requests that carry none are scrubbed.
-        literals = [literal for header in headers for literal in header.sensitive]
-        values = gate.values_sent_to(
-            host, [*literals, *(secret.value.strip() for secret in secrets.values())]
-        )
+        known = [literal for header in headers for literal in header.sensitive]
+        known += [secret.value.strip() for secret in secrets.values()]
+        values = gate.values_sent_to(name, known) if name else frozenset()
         if (headers or values) and any(request.method in ("TRACE", "TRACK") for request in requests):
             raise Refused(405, "credentials", "TRACE would show the guest the headers that the gateway adds")
-        fields = messages.request_fields(head, scrubbed=bool(values))
-        used: list[str] = []
-        if self._tls and headers:
-            plain = fields
+        policy = gate.shared.policy
+        ranges = not values or allows_ranges(policy, str(name))
+        plain = fields = screening.request_fields(head, scrubbed=bool(values), ranges=ranges)
+        details: dict[str, object] = {}
+        if self.tls and headers:
             for request in requests:
-                fields, used = inject(plain, headers, secrets, gate.shared.policy, request)
-        return fields, Scrubber(values) if values else None, used
+                fields, details["secrets"] = inject(plain, headers, secrets, policy, request)
+        if not ranges and b"range" in [field[0] for field in head.fields]:
+            details["ignored"] = "Range, because this host has a credential and is not in allow_ranges"
+        screen = screening.ResponseScreen(head, Scrubber(values) if values else None, ranges=ranges)
+        return RequestHead(head.method, head.target, host, fields, head.length, head.version), screen, details
 
-    async def _dial(self, admission: Admission) -> Peer:
-        verify_as = str(self._claimed or self._aimed.address) if self._tls else None
-        self._address, stream = await self._gate.dial(admission, verify_as)
-        self._server = Peer(stream, h11.Connection(h11.CLIENT, _RESPONSE_HEAD_BYTES))
-        return self._server
 
-    def _drop_server(self) -> None:
-        if self._server:
-            self._server.stream.abort()
-        self._server = self._address = None
-
-    async def _end_with(self, status: int, message: str, rule: str | None) -> None:
-        self._drop_server()
-        guest = self._guest
-        if guest.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
-            raise ConnectionAbortedError("the response had begun")
-        response = messages.own_response(status, message, rule)
-        if self._asked.method == "HEAD":
-            response = response[: response.index(b"\r\n\r\n") + 4]
-        await guest.stream.write(response)
-        # Closing on an unread body would reset the connection before the guest has read why.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LINGER_S):
-                while await guest.stream.read():
-                    pass
+async def _answer(
+    guest: Guest, head: RequestHead | None, status: int, message: str, rule: str | None
+) -> None:
+    if guest.answered:
+        guest.abort()
+        return
+    response, body = screening.own_response(head, status, message, rule)
+    guest.respond(response)
+    guest.send(body)
+    guest.end([])
+    await guest.drain()

@@ -19,7 +19,10 @@ class Stream(asyncio.Protocol):
         self._pieces: deque[bytes] = deque()
         self._buffered = 0
         self._error: Exception | None = None
-        self._readable = asyncio.Event()
+        self.written_bytes = 0
+        self.unsent_bytes = 0
+        """0 while the peer keeps up. Otherwise it counts what was written since the peer fell behind."""
+        self._reader: asyncio.Future[None] | None = None
         self._writable = asyncio.Event()
         self._writable.set()
         self._gone = asyncio.Event()
@@ -46,7 +49,7 @@ class Stream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._pieces.append(data)
         self._buffered += len(data)
-        self._readable.set()
+        self._wake()
         if self._buffered > _HIGH_WATER_BYTES:
             self._transport.pause_reading()
 
@@ -57,20 +60,26 @@ class Stream(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._error = exc
         self._gone.set()
-        self._writable.set()
+        self.resume_writing()
         self._end()
 
     def _end(self) -> None:
         self.ended = True
-        self._readable.set()
+        self._wake()
         if on_end := self.on_end:
             self.on_end = None
             on_end()
 
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
     def pause_writing(self) -> None:
+        self.unsent_bytes += 1
         self._writable.clear()
 
     def resume_writing(self) -> None:
+        self.unsent_bytes = 0
         self._writable.set()
 
     @property
@@ -78,11 +87,20 @@ class Stream(asyncio.Protocol):
         """Open, with nothing unread."""
         return not self.ended and not self._pieces
 
+    @property
+    def gone(self) -> bool:
+        return self._gone.is_set()
+
+    @property
+    def alpn(self) -> str | None:
+        tls = self._transport.get_extra_info("ssl_object")
+        return cast(str | None, tls and tls.selected_alpn_protocol())
+
     async def read(self) -> bytes:
         """What has arrived; empty at the end."""
-        while self.idle:
-            self._readable.clear()
-            await self._readable.wait()
+        while not (self._pieces or self.ended):
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
         if self._error and not self._pieces:
             raise ConnectionResetError("the peer reset the connection")
         data = b"".join(self._pieces)
@@ -111,11 +129,27 @@ class Stream(asyncio.Protocol):
         secured = await loop.start_tls(self._transport, self, context, server_hostname=verify_as)
         self._transport = cast(asyncio.Transport, secured)
 
-    async def write(self, data: bytes) -> None:
+    def put(self, data: bytes) -> None:
+        """Writes without waiting, so the caller must watch `unsent_bytes`."""
         if self._gone.is_set() or self._transport.is_closing():
             raise ConnectionResetError("the peer closed the connection")
+        self.written_bytes += len(data)
+        if self.unsent_bytes:
+            self.unsent_bytes += len(data)
         self._transport.write(data)
+
+    async def writable(self) -> None:
         await self._writable.wait()
+
+    async def write(self, data: bytes) -> None:
+        self.put(data)
+        if self.unsent_bytes:
+            await self._writable.wait()
+
+    def half_close(self) -> None:
+        """Where that is possible, which with TLS it is not."""
+        if not self._transport.is_closing() and self._transport.can_write_eof():
+            self._transport.write_eof()
 
     def finish_writing(self) -> None:
         if self._transport.is_closing():

@@ -38,11 +38,8 @@ class Upstream:
     def __init__(self, policy: Policy) -> None:
         self._servers = policy.resolvers
         self._cache: dict[str, tuple[float, list[Address]]] = {}
-        self._context = ssl.create_default_context()
-        self._context.set_alpn_protocols(["http/1.1"])
-        self._context.hostname_checks_common_name = False
-        if policy.ca_file:
-            self._context.load_verify_locations(policy.ca_file)
+        self._context = _client_context(policy, ["http/1.1"])
+        self._http2_context = _client_context(policy, ["h2", "http/1.1"])
 
     async def resolve(self, name: str) -> list[Address]:
         """IPv4 first. Call it only for a name that the policy allows."""
@@ -90,19 +87,26 @@ class Upstream:
             resolver.nameservers = [dns.nameserver.Do53Nameserver(*server) for server in self._servers]
         return resolver
 
-    async def dial(self, address: Address, port: int, verify_as: str | None = None) -> Stream:
+    async def dial(self, address: Address, port: int, verify_as: str | None, *, http2: bool) -> Stream:
         """With `verify_as`, speaks TLS and insists on a valid certificate for that name."""
-        return await self._open(address, port, verify_as, self._context)
+        return await self._open(address, port, verify_as, self._http2_context if http2 else self._context)
 
     async def dial_through(
-        self, proxy: Socks, proxy_address: Address, address: Address, port: int, verify_as: str | None
+        self,
+        proxy: Socks,
+        proxy_address: Address,
+        address: Address,
+        port: int,
+        verify_as: str | None,
+        *,
+        http2: bool,
     ) -> Stream:
         stream = await self._open(proxy_address, proxy.port, proxy.verify_as, proxy.context or self._context)
         try:
             async with _explained(f"{verify_as or address}:{port}"):
                 await socks.connect(stream, proxy, address, port)
                 if verify_as:
-                    await stream.start_tls(self._context, verify_as)
+                    await stream.start_tls(self._http2_context if http2 else self._context, verify_as)
         except BaseException:
             stream.abort()
             raise
@@ -116,6 +120,15 @@ class Upstream:
                 Stream, str(address), port, ssl=context if verify_as else None, server_hostname=verify_as
             )
         return stream
+
+
+def _client_context(policy: Policy, protocols: list[str]) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(protocols)
+    context.hostname_checks_common_name = False
+    if policy.ca_file:
+        context.load_verify_locations(policy.ca_file)
+    return context
 
 
 @asynccontextmanager

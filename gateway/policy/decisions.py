@@ -118,6 +118,10 @@ def explain_unread(policy: Policy, rules: Sequence[Rule], request: Request) -> t
     return rule.name, f"{rule.summary} carries only HTTP; another protocol needs passthrough or a CIDR"
 
 
+def allows_ranges(policy: Policy, host: str) -> bool:
+    return not policy.allow_ranges.isdisjoint(patterns_of(host))
+
+
 def may_carry(policy: Policy, secret: str, request: Request) -> Decision | None:
     """The denial, if the operator has narrowed a secret and the request lies outside."""
     rule = policy.secrets.get(secret) or policy.secrets.get("*")

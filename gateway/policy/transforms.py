@@ -15,7 +15,7 @@ PLACEHOLDER = re.compile(r"\$\{e2b\.secrets\.([^{}]+)\}")
 _TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
 _SCHEME = re.compile(r"^(bearer|basic|token|bot|apikey|api-key|key) +", re.IGNORECASE)
-_RESERVED = HOP_BY_HOP | {b"host", b"content-length", b"accept-encoding", b"range"}
+_RESERVED = HOP_BY_HOP - {b"proxy-authenticate"} | {b"host", b"content-length", b"accept-encoding", b"range"}
 # Responses repeat these values for ordinary reasons, and masking them would break the response.
 _ORDINARY = re.compile(r"accept(-.+)?|content-type|user-agent|origin|referer|cache-control|.+-(version|beta)")
 _MIN_LITERAL = 8
@@ -30,7 +30,12 @@ class Header:
     def references(self) -> tuple[str, ...]:
         return tuple(PLACEHOLDER.findall(self.template))
 
-    @property
+    @cached_property
+    def key(self) -> bytes:
+        """The form in which names are compared. Many servers read `_` as `-`."""
+        return self.name.lower().replace("_", "-").encode()
+
+    @cached_property
     def on_request(self) -> bool:
         """With a randomized placeholder, the header goes only on requests that hold the template itself."""
         return any(reference.startswith(RANDOMIZED) for reference in self.references)

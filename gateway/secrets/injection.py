@@ -36,16 +36,15 @@ def inject(
     """The request's fields with the headers set, and the names of the secrets that went into them."""
     used = []
     for header in headers:
-        name = header.name.lower().encode()
-        sent = [value for key, value in fields if key.lower() == name]
-        fields = [(key, value) for key, value in fields if key.lower() != name]
+        sent = [value for key, _, value in fields if key == header.key]
+        fields = [field for field in fields if field[0] != header.key]
         if header.on_request and sent != [header.template.encode()]:
             continue
         for reference in header.references:
             used.append(_usable(secrets.get(reference), reference, policy, request))
         # One pass, so that a placeholder inside a secret's value stays text.
         value = PLACEHOLDER.sub(lambda found: secrets[found[1]].value, header.template)
-        fields.append((header.name.encode(), value.strip(" \t").encode()))
+        fields.append((header.key, header.name.encode(), value.strip(" \t").encode()))
     return fields, used
 
 

@@ -13,6 +13,7 @@ from gateway.errors import Unreachable
 _PIECE_BYTES = 65536
 _MIN_ENCODED = 8
 _VISIBLE = bytes(range(0x21, 0x7F))
+_GRPC_MESSAGE = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 
 class Scrubber:
@@ -60,6 +61,7 @@ def _forms(values: frozenset[str]) -> tuple[tuple[bytes, ...], bytes]:
             quote(value),
             quote(value, safe=""),
             quote_plus(value),
+            quote(value, safe=_GRPC_MESSAGE),
         )
         encoded = (raw.hex().encode(), raw.hex().upper().encode(), *_base64_forms(raw))
         forms |= {raw, *(spelling.encode() for spelling in spellings)}
@@ -80,7 +82,7 @@ class Inflater:
 
     def __init__(self, encoding: bytes) -> None:
         if encoding not in (b"gzip", b"x-gzip", b"deflate"):
-            raise Unreachable("the response has an encoding that the gateway cannot search for credentials")
+            raise Unreachable("the response has an encoding that the gateway cannot decode and search")
         self._member = zlib.decompressobj(zlib.MAX_WBITS | 32)
         self._started = False
 

@@ -71,7 +71,7 @@ class Authority:
 
     def _context(self, host: str | Address, _day: date) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
+        context.set_alpn_protocols(["h2", "http/1.1"])
         context.options |= ssl.OP_NO_RENEGOTIATION
         # Tickets would save nothing on this short hop, and trip clients that read and write on two threads.
         context.num_tickets = 0

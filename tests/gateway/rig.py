@@ -5,9 +5,11 @@ import http.client
 import os
 import socket
 import ssl
+import subprocess
 import threading
 import time
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import dns.message
 import dns.query
@@ -19,6 +21,7 @@ from fastapi.responses import JSONResponse
 from gateway.wiring import GATEWAY_ADDRESS
 from lifecycle.egress.node import Egress
 from lifecycle.errors import ServiceError
+from tests.gateway import http2
 from tests.gateway.netns import plug_in
 
 TIMEOUT_S = 30
@@ -170,6 +173,23 @@ class Client:
     def http(self, host, path="/", method="GET", **more):
         with self.tcp(self.lookup(host), 80) as connection:
             return ask(connection, host, path, method, **more)
+
+    def http2(self, host, port=443, address=None):
+        """With TLS, unless an address is given."""
+        connection = self.tcp(address or self.lookup(host), port)
+        if not address:
+            context = ssl.create_default_context(cadata=self._rig.egress.ca_pem)
+            context.set_alpn_protocols(["h2"])
+            self._sockets.append(connection := context.wrap_socket(connection, server_hostname=host))
+        return http2.Client(connection, host)
+
+    def curl(self, *arguments):
+        """The last argument is the URL."""
+        ca_file = self._rig.policy_file.with_name("ca.pem")
+        ca_file.write_text(self._rig.egress.ca_pem)
+        address = self.lookup(urlsplit(arguments[-1]).hostname)
+        options = ["-qsS", "--noproxy", "*", "--cacert", ca_file, "--connect-to", f"::{address}:"]
+        return subprocess.check_output([*self.netns.prefix, "curl", *options, *arguments], timeout=TIMEOUT_S)
 
     def audit(self, **params):
         return self._rig.api("GET", f"/sandboxes/{self.id}/audit", params=params).raise_for_status().json()

@@ -131,6 +131,13 @@ class Site(SimpleHTTPRequestHandler):
         self._chunk(b"data: second\n\n")
         self._chunk(b"")
 
+    def page_once(self):
+        """Hangs up the first time, as a server does that has just given up an idle connection."""
+        if [seen.path for seen in self.world.requests].count(self.path) == 1:
+            self.close_connection = True
+        else:
+            self._plain()
+
     def page_redirect(self):
         self._reply(b"", 307, Location=f"https://{self.path.partition('?')[2]}/landed")
 

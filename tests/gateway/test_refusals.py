@@ -53,7 +53,7 @@ def test_a_forbidden_site_on_the_same_address(client, world):
 def test_no_server_name_and_other_protocols(client, world):
     for address in (SHARED, client.lookup("allowed.test")):
         assert ask(client.tls(address, address), "allowed.test").status == 403
-        for opening in (b"SSH-2.0-x\r\n", b"\x16\x03\x01\x00\x01\x02", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"):
+        for opening in (b"SSH-2.0-x\r\n", b"\x16\x03\x01\x00\x01\x02"):
             connection = client.tcp(address, BANNER_PORT)
             connection.sendall(opening)
             assert is_closed(connection)

@@ -1,5 +1,6 @@
 """A small internet of two namespaces with no route out: one for nodes, one for servers that record."""
 
+import re
 import selectors
 import socket
 import socketserver
@@ -15,6 +16,7 @@ import dns.rrset
 from websockets.sync.server import serve as serve_websocket
 
 from gateway.tls.authority import Authority
+from tests.gateway import http2
 from tests.gateway.netns import Netns
 from tests.gateway.site import Site
 
@@ -26,6 +28,9 @@ INTERNAL = "198.51.100.7"
 BANNER_PORT = 2222
 SOCKS_PORT = 1080
 WEBSOCKET_PORT = 8443
+HTTP2_PORT = 2443
+PLAIN_HTTP2_PORT = 2080
+SCRIPTED_PORT = 3080
 
 NAMES = {
     "allowed.test": SHARED,
@@ -71,6 +76,7 @@ class World:
         self.connections = []
         self.queries = []
         self.proxied = []
+        self.script, self.heard, self.progress = b"", [], 0
         self.release.clear()
 
     def policy(self, text="", private=()):
@@ -103,7 +109,13 @@ class World:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(bundle)
         context.num_tickets = 0
+        http2_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        http2_context.load_cert_chain(bundle)
+        http2_context.set_alpn_protocols(["h2"])
         for server in (
+            _Server(self, HTTP2_PORT, http2.Site, http2_context),
+            _Server(self, PLAIN_HTTP2_PORT, http2.Site),
+            _Server(self, SCRIPTED_PORT, _Scripted),
             _Server(self, 80, Site),
             _Server(self, 443, Site, context),
             _Server(self, BANNER_PORT, _Banner),
@@ -153,6 +165,25 @@ class _Banner(socketserver.BaseRequestHandler):
         while data := self.request.recv(65536):
             self.request.sendall(data)
         self.request.sendall(b"bye\n")
+
+
+class _Scripted(socketserver.StreamRequestHandler):
+    """Records one request's bytes, sends `world.script`, and closes."""
+
+    def handle(self):
+        heard = self._until(b"\r\n\r\n")
+        if b"chunked" in heard:
+            heard += self._until(b"0\r\n\r\n")
+        elif (length := re.search(rb"Content-Length: (\d+)", heard)) and b"100-continue" not in heard:
+            heard += self.rfile.read(int(length[1]))
+        self.server.world.heard.append(heard)
+        self.wfile.write(self.server.world.script)
+
+    def _until(self, end):
+        data = b""
+        while not data.endswith(end) and (line := self.rfile.readline()):
+            data += line
+        return data
 
 
 class _Socks(socketserver.StreamRequestHandler):

@@ -1,0 +1,527 @@
+"""An HTTP/2 connection and its streams, towards a guest or towards a server."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+import h2.events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import DenialOfServiceError, ProtocolError
+from h2.settings import SettingCodes, Settings
+
+from gateway.headers import Fields
+from gateway.http import syntax2
+from gateway.http.messages import (
+    MAX_RESPONSE_HEAD_BYTES,
+    Malformed,
+    RequestHead,
+    ResponseHead,
+    ServerLost,
+    malformed,
+)
+from gateway.http.syntax2 import FrameSplitter, GoAway, Pairs, Violation
+from gateway.net.stream import Stream
+from gateway.rates import Reserve, TokenBucket
+
+MAX_STREAMS = 128
+RESETS, RESETS_PERIOD_S = 1000, 10
+GUEST_WINDOW_BYTES = 65535
+SERVER_WINDOW_BYTES = 262144
+MAX_WINDOW_BYTES = 4 << 20
+
+# Only the streams' windows hold a peer back, so that a request which waits for a person stalls no other.
+_CONNECTION_WINDOW_BYTES = 1 << 30
+_PIECE_BYTES = 262144
+_WRITE_BYTES = 65536
+_MAX_UNSENT_BYTES = 1 << 20
+_ASSUMED_STREAMS = 100
+_MAX_INTERIM = 32
+
+# At the level DEBUG it logs each header that it decodes, credentials too.
+logging.getLogger("hpack").setLevel(logging.INFO)
+
+
+class _H2(H2Connection):
+    MAX_CLOSED_STREAMS = 1024
+
+
+class Http2Connection:
+    """`run` reads for all streams. What they write in one turn of the loop leaves together."""
+
+    def __init__(
+        self, stream: Stream, reserve: Reserve, *, client: bool, window_bytes: int, head_bytes: int
+    ) -> None:
+        self.stream = stream
+        self.reserve = reserve
+        self.window_bytes = window_bytes
+        self.streams: dict[int, Http2Stream] = {}
+        self.closed = False
+        # Headers are checked in `syntax2`, where a bad one costs its stream and not the connection.
+        self.h2 = _H2(
+            H2Configuration(
+                client_side=client,
+                validate_inbound_headers=False,
+                normalize_inbound_headers=False,
+                validate_outbound_headers=False,
+                normalize_outbound_headers=False,
+            )
+        )
+        self.h2.encoder = syntax2.PlainEncoder()
+        # A head that is somewhat too large is still read, so that its sender can be told.
+        self.h2.decoder.max_header_list_size = 2 * head_bytes + 16384
+        self._frames = FrameSplitter(self.h2.decoder.max_header_list_size, preface=not client)
+        self._head_bytes = head_bytes
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        self._flush_due = False
+        self._queued_bytes = 0
+
+    def _greet(self, upgrade_settings: bytes | None = None) -> None:
+        client = self.h2.config.client_side
+        settings = {SettingCodes.INITIAL_WINDOW_SIZE: self.window_bytes, SettingCodes.ENABLE_PUSH: 0}
+        limits = {
+            SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+            SettingCodes.MAX_HEADER_LIST_SIZE: self._head_bytes,
+        }
+        self.h2.local_settings = Settings(client, settings | limits)
+        if upgrade_settings is None:
+            self.h2.initiate_connection()
+        else:
+            self.h2.initiate_upgrade_connection(upgrade_settings)
+        # h2 would end the connection for one stream too many, which a client may open before it has heard.
+        self.h2.local_settings = Settings(client, settings)
+        self._top_up()
+        self.flush_soon()
+
+    def _top_up(self) -> None:
+        if (window := self.h2.inbound_flow_control_window) < _CONNECTION_WINDOW_BYTES // 2:
+            self.h2.increment_flow_control_window(_CONNECTION_WINDOW_BYTES - window)
+
+    async def run(self, data: bytes = b"") -> None:
+        """Until the connection ends. Raises Violation or OSError."""
+        try:
+            while data := data or await self.stream.read():
+                for turn, frames in enumerate(self._frames.feed(data)):
+                    if turn:
+                        await asyncio.sleep(0)
+                    self._receive(frames)
+                data = b""
+                # A peer that asks and never reads must not make the answers pile up.
+                if self.stream.unsent_bytes > _MAX_UNSENT_BYTES:
+                    await self.stream.writable()
+        except Violation as violation:
+            self.say_goodbye(violation.code, str(violation))
+            raise
+        finally:
+            self.closed = True
+            for stream in list(self.streams.values()):
+                stream.fail(None)
+            self.notify()
+
+    def _receive(self, frames: bytes | GoAway) -> None:
+        if isinstance(frames, GoAway):
+            self._on_goaway(frames.last_stream)
+            return
+        if self.closed:
+            return
+        try:
+            events: list[Any] = self.h2.receive_data(frames)
+        except DenialOfServiceError:
+            raise Violation(f"a head has more than {self._head_bytes} bytes") from None
+        except ProtocolError as error:
+            # Its message may quote a header.
+            raise Violation(
+                f"it broke the rules of HTTP/2 ({type(error).__name__})", error.error_code
+            ) from None
+        for event in events:
+            kind = type(event)
+            if kind is h2.events.RequestReceived:
+                self._on_request(event.stream_id, event.headers, event.stream_ended is not None)
+            elif kind is h2.events.WindowUpdated or kind is h2.events.RemoteSettingsChanged:
+                self._on_room(kind is h2.events.RemoteSettingsChanged)
+            else:
+                if kind is h2.events.StreamReset:
+                    self._on_reset()
+                if stream := self.streams.get(getattr(event, "stream_id", 0)):
+                    stream.receive(event)
+        self._top_up()
+        self.flush_soon()
+
+    def _on_request(self, stream_id: int, pairs: Pairs, ended: bool) -> None:
+        raise Violation("a server sent a request", ErrorCodes.PROTOCOL_ERROR)
+
+    def _on_room(self, settings: bool) -> None:
+        self.notify()
+
+    def _on_reset(self) -> None:
+        pass
+
+    def _on_goaway(self, last_stream: int) -> None:
+        pass
+
+    def forget(self, stream: "Http2Stream") -> None:
+        self.streams.pop(stream.id, None)
+
+    def notify(self) -> None:
+        """Wakes all that wait for a window or for room."""
+        self._changed.set()
+        self._changed.clear()
+
+    async def change(self) -> None:
+        await self._changed.wait()
+
+    def flush_soon(self, size: int = 0) -> None:
+        self._queued_bytes += size
+        if self._queued_bytes >= _WRITE_BYTES:
+            self._flush()
+        elif not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due, self._queued_bytes = False, 0
+        if data := self.h2.data_to_send():
+            with suppress(OSError):
+                self.stream.put(data)
+
+    def say_goodbye(self, code: int = ErrorCodes.NO_ERROR, reason: str = "") -> None:
+        if not self.closed:
+            self.closed = True
+            with suppress(ProtocolError):
+                self.h2.close_connection(code, reason.encode())
+            self._flush()
+
+
+class Http2Stream:
+    """A `Side`. The peer's window opens only as the body is taken."""
+
+    def __init__(self, connection: Http2Connection, stream_id: int = 0) -> None:
+        self.id = stream_id
+        self.finished = False
+        self.trailers: Fields = []
+        self._connection = connection
+        self._failure: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._arrived = bytearray()
+        self._all_arrived = False
+        self._raw_trailers: Pairs = []
+        self._window_bytes = connection.window_bytes
+        self._used_bytes = 0
+        self._head: Pairs | None = None
+        self._queued = b""
+        self._ending: Fields | None = None
+        self._all_sent = False
+
+    def _error(self, code: int | None) -> Exception:
+        """What to raise after a reset, or with None after the connection's end."""
+        raise NotImplementedError
+
+    def _read_trailers(self, pairs: Pairs) -> Fields:
+        raise NotImplementedError
+
+    def receive(self, event: Any) -> None:
+        kind = type(event)
+        if kind is h2.events.DataReceived:
+            self._arrived += event.data
+            self._used_bytes += event.flow_controlled_length
+        elif kind is h2.events.StreamEnded:
+            self._all_arrived = True
+        elif kind is h2.events.TrailersReceived:
+            self._raw_trailers = event.headers
+        elif kind is h2.events.StreamReset:
+            self.fail(int(event.error_code))
+        self._wake()
+
+    def fail(self, code: int | None) -> None:
+        self._failure = self._failure or self._error(code)
+        self._wake()
+        self._connection.notify()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def _next_event(self) -> None:
+        if self._failure:
+            raise self._failure
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    def take(self) -> bytes:
+        data = bytes(self._arrived[:_PIECE_BYTES])
+        del self._arrived[:_PIECE_BYTES]
+        if not self._all_arrived:
+            self._open_window()
+        elif not self._arrived:
+            self.finished = True
+            if self._raw_trailers:
+                self.trailers = self._read_trailers(self._raw_trailers)
+        return data
+
+    def _open_window(self) -> None:
+        connection, taken = self._connection, self._used_bytes - len(self._arrived)
+        if taken < self._window_bytes // 2 or self._failure or connection.closed:
+            return
+        # A far server needs a wide window to be quick. The sandbox's reserve bounds them all together.
+        growth = connection.reserve.take(min(self._window_bytes, MAX_WINDOW_BYTES - self._window_bytes))
+        self._window_bytes += growth
+        self._used_bytes -= taken
+        connection.h2.increment_flow_control_window(taken + growth, self.id)
+        connection.flush_soon()
+
+    async def wait(self) -> None:
+        if self._arrived or self._all_arrived:
+            await asyncio.sleep(0)
+        else:
+            self._open_window()
+            await self._next_event()
+
+    def send(self, data: bytes) -> None:
+        self._queued += data
+
+    def end(self, trailers: Fields) -> None:
+        self._ending = trailers
+
+    async def drain(self) -> None:
+        connection, wire = self._connection, self._connection.h2
+        data, self._queued, sent = self._queued, b"", 0
+        ends = self._ending == []
+        self._check()
+        if self._head is not None:
+            head, self._head = self._head, None
+            self._all_sent = ends and not data
+            self._send_head(head)
+        while sent < len(data):
+            size = min(len(data) - sent, wire.local_flow_control_window(self.id), syntax2.MAX_FRAME_BYTES)
+            if size <= 0 or connection.stream.unsent_bytes:
+                await (connection.change() if size <= 0 else connection.stream.writable())
+                self._check()
+                continue
+            sent += size
+            self._all_sent = ends and sent == len(data)
+            wire.send_data(self.id, data[sent - size : sent], self._all_sent)
+            connection.flush_soon(size)
+        if self._ending is not None and not self._all_sent:
+            self._all_sent = True
+            if pairs := syntax2.to_pairs(self._ending):
+                wire.send_headers(self.id, pairs, end_stream=True)
+            else:
+                wire.end_stream(self.id)
+        connection.flush_soon()
+
+    def _send_head(self, pairs: Pairs) -> None:
+        self._connection.h2.send_headers(self.id, pairs, self._all_sent)
+
+    def _check(self) -> None:
+        if self._failure or self._connection.closed:
+            raise self._failure or self._error(None)
+
+    def abort(self, code: int | None = None) -> None:
+        connection = self._connection
+        if self.id and not (self._failure or connection.closed or (self._all_sent and self._all_arrived)):
+            with suppress(ProtocolError):
+                connection.h2.reset_stream(self.id, ErrorCodes.INTERNAL_ERROR if code is None else code)
+            connection.flush_soon()
+            self.fail(ErrorCodes.CANCEL)
+
+    def close(self) -> None:
+        """Resets it if it is not complete, and gives up its place."""
+        answered = self._all_sent and not self._connection.h2.config.client_side
+        self.abort(ErrorCodes.NO_ERROR if answered else ErrorCodes.CANCEL)
+        self._connection.reserve.give_back(self._window_bytes - self._connection.window_bytes)
+        self._connection.forget(self)
+
+
+class Http2Guest(Http2Stream):
+    answered = False
+    on_failure: Callable[[], object] | None = None
+
+    def _error(self, code: int | None) -> Exception:
+        if self.on_failure:
+            self.on_failure()
+        return ConnectionResetError("the guest ended the stream")
+
+    def _read_trailers(self, pairs: Pairs) -> Fields:
+        try:
+            return syntax2.request_fields(pairs)
+        except Malformed as error:
+            raise malformed(error) from None
+
+    def mark_bodiless(self) -> None:
+        self._all_arrived = self.finished = True
+
+    def respond(self, head: ResponseHead) -> None:
+        self.answered = head.status >= 200
+        self._head = [(b":status", b"%d" % head.status), *syntax2.to_pairs(head.fields)]
+
+
+class GuestConnection(Http2Connection):
+    def __init__(
+        self,
+        stream: Stream,
+        reserve: Reserve,
+        head_bytes: int,
+        serve: Callable[[Http2Guest, Pairs], None],
+        upgrade_settings: bytes | None = None,
+    ) -> None:
+        super().__init__(
+            stream, reserve, client=False, window_bytes=GUEST_WINDOW_BYTES, head_bytes=head_bytes
+        )
+        self._serve = serve
+        self._resets = TokenBucket(RESETS, RESETS_PERIOD_S)
+        self._greet(upgrade_settings)
+
+    def accept(self, stream_id: int, ended: bool) -> Http2Guest:
+        guest = self.streams[stream_id] = Http2Guest(self, stream_id)
+        if ended:
+            guest.mark_bodiless()
+        return guest
+
+    def _on_request(self, stream_id: int, pairs: Pairs, ended: bool) -> None:
+        # Streams that are closed keep their place for a turn of the loop, which the guest cannot know.
+        if len(self.streams) < MAX_STREAMS or self._open_before(stream_id) < MAX_STREAMS:
+            self._serve(self.accept(stream_id, ended), pairs)
+            return
+        self._on_reset()
+        with suppress(ProtocolError):
+            self.h2.reset_stream(stream_id, ErrorCodes.REFUSED_STREAM)
+
+    def _open_before(self, stream_id: int) -> int:
+        return sum(1 for number, stream in self.h2.streams.items() if number < stream_id and stream.open)
+
+    def _on_reset(self) -> None:
+        if not self._resets.take():
+            raise Violation(f"over {RESETS} streams were reset in {RESETS_PERIOD_S} s")
+
+
+class Http2Server(Http2Stream):
+    def __init__(self, connection: "ServerConnection", scheme: bytes, reused: bool) -> None:
+        super().__init__(connection)
+        self._owner = connection
+        self._scheme = scheme
+        self._stale = reused
+        self._method = b""
+        self._heads: deque[tuple[Pairs, bool]] = deque()
+
+    def _error(self, code: int | None) -> Exception:
+        if code is None:
+            return ServerLost(self._owner.why_closed, stale=self._stale)
+        return ServerLost(f"the server reset the stream with HTTP/2 code {code}", code=code)
+
+    def _read_trailers(self, pairs: Pairs) -> Fields:
+        try:
+            return syntax2.response_fields(pairs)
+        except Malformed as error:
+            raise ServerLost(f"the server's response is not HTTP: {error}") from None
+
+    def request(self, head: RequestHead) -> None:
+        assert head.host
+        self._method = head.method
+        self._head = [
+            (b":method", head.method),
+            (b":scheme", self._scheme),
+            (b":authority", head.host),
+            (b":path", head.target),
+            *syntax2.to_pairs(head.fields),
+        ]
+
+    def _send_head(self, pairs: Pairs) -> None:
+        # Streams must be numbered in the order in which their heads leave.
+        wire = self._connection.h2
+        if not self._owner.usable or not self._owner.has_room(len(self._owner.streams)):
+            self.fail(ErrorCodes.REFUSED_STREAM)
+            self._check()
+        self.id = wire.get_next_available_stream_id()
+        self._connection.streams[self.id] = self
+        super()._send_head(pairs)
+
+    def receive(self, event: Any) -> None:
+        if type(event) in (h2.events.ResponseReceived, h2.events.InformationalResponseReceived):
+            self._stale = False
+            self._heads.append((event.headers, getattr(event, "stream_ended", None) is not None))
+            if len(self._heads) > _MAX_INTERIM:
+                self.abort(ErrorCodes.ENHANCE_YOUR_CALM)
+        super().receive(event)
+
+    async def response(self) -> ResponseHead:
+        while not self._heads:
+            if not self.id and self._connection.closed:
+                self._check()
+            await self._next_event()
+        pairs, ended = self._heads.popleft()
+        try:
+            return syntax2.read_response(pairs, self._method, ended=ended)
+        except Malformed as error:
+            raise ServerLost(f"the server's response is not HTTP: {error}") from None
+
+
+class ServerConnection(Http2Connection):
+    def __init__(self, stream: Stream, key: Hashable, reserve: Reserve, *, tls: bool) -> None:
+        super().__init__(
+            stream, reserve, client=True, window_bytes=SERVER_WINDOW_BYTES, head_bytes=MAX_RESPONSE_HEAD_BYTES
+        )
+        self.key = key
+        self.why_closed = "the server hung up"
+        self.users = 0
+        self._scheme = b"https" if tls else b"http"
+        self._heard = self._retired = self._used = False
+        self._reader: asyncio.Task[None] | None = None
+        self._greet()
+
+    def start(self, data: bytes = b"") -> None:
+        """`data` is what has already been read."""
+        self._reader = asyncio.create_task(self._read(data))
+
+    async def _read(self, data: bytes) -> None:
+        try:
+            with suppress(OSError, Violation):
+                await self.run(data)
+        finally:
+            self.stream.abort()
+
+    def say_goodbye(self, code: int = ErrorCodes.NO_ERROR, reason: str = "") -> None:
+        if reason:
+            self.why_closed = f"the server's HTTP/2 cannot be read: {reason}"
+        super().say_goodbye(code, reason)
+
+    @property
+    def usable(self) -> bool:
+        return not (self.closed or self._retired) and self.h2.highest_outbound_stream_id < 1 << 30
+
+    def has_room(self, streams: int) -> bool:
+        return streams < (self.h2.remote_settings.max_concurrent_streams if self._heard else _ASSUMED_STREAMS)
+
+    def open(self) -> Http2Server:
+        self.users += 1
+        reused, self._used = self._used and self._heard, True
+        return Http2Server(self, self._scheme, reused)
+
+    def forget(self, stream: Http2Stream) -> None:
+        super().forget(stream)
+        self.users -= 1
+        self.notify()
+        if self._retired:
+            self.close()
+
+    def close(self) -> None:
+        """Takes no more streams, and ends after the last."""
+        self._retired = True
+        self.notify()
+        if not self.users:
+            self.say_goodbye()
+            self.stream.abort()
+
+    def _on_room(self, settings: bool) -> None:
+        self._heard |= settings
+        self.notify()
+
+    def _on_goaway(self, last_stream: int) -> None:
+        for number, stream in list(self.streams.items()):
+            if number > last_stream:
+                stream.fail(ErrorCodes.REFUSED_STREAM)
+        self.close()

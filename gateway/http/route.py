@@ -1,0 +1,148 @@
+"""Finds or makes the connection to a server for each request of one guest's connection."""
+
+import asyncio
+from contextlib import suppress
+from typing import NamedTuple, cast
+
+from gateway.gate import Admission, Gate
+from gateway.http import syntax2
+from gateway.http.http1 import Http1Server
+from gateway.http.http2 import Http2Server, ServerConnection
+from gateway.net.pool import IDLE_S
+from gateway.policy.names import Address
+
+_PREFACE_ANSWER_S = 5
+# Servers close idle connections after a few seconds, and a request that meets the close may be lost.
+_SAFELY_IDLE_S = 1
+
+_Connection = Http1Server | ServerConnection
+
+
+class _Key(NamedTuple):
+    address: Address | None
+    port: int | None
+    host: str | None
+    verify_as: str | None
+    offered_http2: bool
+    trust: object
+    proxy: object
+
+
+class Route:
+    """Offers a server HTTP/2 only if the guest speaks it, so the server is asked what it would have been."""
+
+    def __init__(self, gate: Gate, verify_as: str | None, *, multiplexed: bool, offer_http2: bool) -> None:
+        self._gate = gate
+        self._verify_as = verify_as
+        self._multiplexed = multiplexed
+        self._offer_http2 = offer_http2
+        self._may_speak_http2 = offer_http2
+        self._kept: _Connection | None = None
+        self._dialling = asyncio.Lock()
+
+    @property
+    def address(self) -> Address | None:
+        """Where it is connected, if it is."""
+        return cast(_Key, self._kept.key).address if self._kept and self._kept.usable else None
+
+    async def open(self, admission: Admission, *, repeatable: bool, fresh: bool) -> Http1Server | Http2Server:
+        """`repeatable` requests may try a connection that the server could be closing. `fresh` ones dial."""
+        max_idle_s = 0 if fresh else IDLE_S if repeatable else _SAFELY_IDLE_S
+        connection = self._reuse(admission)
+        while True:
+            if connection is None and self._may_speak_http2:
+                # The first of many streams finds out whether they can share a connection.
+                async with self._dialling:
+                    if (connection := self._reuse(admission)) is None and self._may_speak_http2:
+                        connection = await self._connect(admission, max_idle_s)
+            connection = connection or await self._connect(admission, max_idle_s)
+            if isinstance(connection, Http1Server):
+                return connection
+            waited = False
+            while connection.usable and not connection.has_room(connection.users):
+                await connection.change()
+                waited = True
+            if connection.usable or not waited:
+                return connection.open()
+            connection = None
+
+    def _key(self, admission: Admission, address: Address | None) -> _Key:
+        gate, request = self._gate, admission.request
+        # Some proxies give each connection another exit, so what goes through one stays with its route.
+        trust, proxy = gate.shared.upstream, gate.options.proxy and (gate.options.proxy, self)
+        return _Key(address, request.port, request.host, self._verify_as, self._offer_http2, trust, proxy)
+
+    def _reuse(self, admission: Admission) -> _Connection | None:
+        kept = self._kept
+        if kept is None:
+            return None
+        address = cast(_Key, kept.key).address
+        allowed = address == admission.request.address or address in admission.others
+        if not (allowed and kept.usable and kept.key == self._key(admission, address)):
+            kept.close()
+            self._kept = kept = None
+        elif isinstance(kept, Http1Server):
+            self._kept = None
+        return kept
+
+    async def _connect(self, admission: Admission, max_idle_s: float) -> _Connection:
+        for address in (admission.request.address, *admission.others):
+            if idle := self._gate.pool.take(self._key(admission, address), max_idle_s):
+                connection = cast(_Connection, idle)
+                break
+        else:
+            connection = await self._dial(admission)
+        if isinstance(connection, Http1Server):
+            self._may_speak_http2 = False
+        else:
+            if self._kept:
+                self._kept.close()
+            self._kept, self._may_speak_http2 = connection, True
+        return connection
+
+    async def _dial(self, admission: Admission) -> _Connection:
+        gate, tls = self._gate, self._verify_as is not None
+        # Made first, since the policy may change while the server is dialled.
+        key = self._key(admission, None)
+        address, stream = await gate.dial(admission, self._verify_as, http2=self._may_speak_http2)
+        key = key._replace(address=address)
+        if not self._may_speak_http2 or (tls and stream.alpn != "h2"):
+            return Http1Server(stream, key)
+        connection = ServerConnection(stream, key, gate.windows, tls=tls)
+        if tls:
+            connection.start()
+            return connection
+        # Without TLS, only the server's answer to the preface tells what it speaks.
+        answer = b""
+        try:
+            with suppress(OSError):
+                async with asyncio.timeout(_PREFACE_ANSWER_S):
+                    while len(answer) < 9 and (data := await stream.read()):
+                        answer += data
+        finally:
+            if not syntax2.begins_with_settings(answer):
+                stream.abort()
+        if syntax2.begins_with_settings(answer):
+            connection.start(answer)
+            return connection
+        self._may_speak_http2 = False
+        return await self._dial(admission)
+
+    def release(self, server: Http1Server | Http2Server) -> None:
+        if isinstance(server, Http2Server) or not server.usable:
+            server.close()
+        elif self._multiplexed:
+            self._share(server)
+        else:
+            self._kept = server
+
+    def close(self) -> None:
+        if self._kept:
+            self._share(self._kept)
+        self._kept = None
+
+    def _share(self, connection: _Connection) -> None:
+        if connection.logged_in if isinstance(connection, Http1Server) else connection.users:
+            connection.close()
+        else:
+            self._gate.pool.put(connection)

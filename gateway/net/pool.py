@@ -1,0 +1,64 @@
+"""One sandbox's idle connections to servers. Many clients connect anew for each request."""
+
+import asyncio
+import time
+from collections.abc import Hashable
+from typing import Protocol
+
+MAX_IDLE = 64
+IDLE_S = 15
+
+
+class Connection(Protocol):
+    key: Hashable
+    """Equal for connections that can stand in for one another."""
+
+    @property
+    def usable(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._idle: list[tuple[float, Connection]] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def take(self, key: Hashable, max_idle_s: float = IDLE_S) -> Connection | None:
+        """The one that was used last."""
+        oldest = time.monotonic() - max_idle_s
+        for index in reversed(range(len(self._idle))):
+            since, connection = self._idle[index]
+            if since < oldest:
+                break
+            if connection.key == key and connection.usable:
+                del self._idle[index]
+                return connection
+        return None
+
+    def put(self, connection: Connection) -> None:
+        if self._closed or not connection.usable:
+            connection.close()
+            return
+        self._idle.append((time.monotonic(), connection))
+        if len(self._idle) > MAX_IDLE:
+            self._idle.pop(0)[1].close()
+        self._timer = self._timer or asyncio.get_running_loop().call_later(IDLE_S, self._expire)
+
+    def _expire(self) -> None:
+        self._timer, now = None, time.monotonic()
+        while self._idle and self._idle[0][0] + IDLE_S <= now:
+            self._idle.pop(0)[1].close()
+        if self._idle:
+            self._timer = asyncio.get_running_loop().call_later(1, self._expire)
+
+    def clear(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].close()
+
+    def close(self) -> None:
+        self._closed = True
+        self.clear()
+        if self._timer:
+            self._timer.cancel()
