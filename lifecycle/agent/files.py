@@ -14,7 +14,9 @@ from . import frames, loop, users
 from .frames import Message
 from .session import Refusal, Stream
 
-_METADATA_PREFIX = "user.e2b."
+METADATA_PREFIX = "user.e2b."
+
+_reading: dict[int, os.stat_result] = {}
 
 
 def printable(name: str) -> str:
@@ -51,8 +53,8 @@ class Describer:
         entry.update(type=f"FILE_TYPE_{kind}", mode=mode & 0o777)
         with contextlib.suppress(OSError):
             entry["metadata"] = {
-                printable(name[len(_METADATA_PREFIX) :]): os.getxattr(path, name).decode(errors="replace")
-                for name in _metadata_names(path)
+                printable(name[len(METADATA_PREFIX) :]): os.getxattr(path, name).decode(errors="replace")
+                for name in metadata_names(path)
             }
         return entry
 
@@ -67,84 +69,75 @@ class Describer:
         return self._owners[uid, gid]
 
 
-def _metadata_names(file: str | int) -> list[str]:
+def attribute_names(file: str | int) -> list[str]:
     try:
-        return [name for name in os.listxattr(file) if name.startswith(_METADATA_PREFIX)]
+        return os.listxattr(file)
     except OSError:
         return []
+
+
+def metadata_names(file: str | int) -> list[str]:
+    return [name for name in attribute_names(file) if name.startswith(METADATA_PREFIX)]
 
 
 def _path(request: Message) -> str:
     return users.resolve(request["path"], users.account(request))
 
 
-def _make_folders(path: str, user: pwd.struct_passwd) -> None:
+def make_folders(path: str, user: pwd.struct_passwd) -> None:
     missing = []
     while not os.path.lexists(path):
         missing.append(path)
         path = os.path.dirname(path)
+    if not os.path.isdir(path):
+        raise Refusal("invalid_argument", f"{path} is not a directory")
     for folder in reversed(missing):
         os.mkdir(folder, 0o755)
         os.chown(folder, user.pw_uid, user.pw_gid, follow_symlinks=False)
 
 
-def _open_regular(path: str, flags: int) -> int:
-    """A FIFO or a device could stall the agent's only thread, or never end."""
-    with contextlib.suppress(FileNotFoundError):
-        mode = os.stat(path).st_mode
-        if not stat.S_ISREG(mode):
-            kind = "a directory" if stat.S_ISDIR(mode) else "not a regular file"
-            raise Refusal("invalid_argument", f"{path} is {kind}")
+def regular_status(path: str) -> os.stat_result | None:
+    """None for a missing file. A FIFO or a device could stall the agent's only thread, or never end."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a directory" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+        raise Refusal("invalid_argument", f"{path} is {kind}")
+    return status
+
+
+def open_regular(path: str, flags: int) -> int:
+    regular_status(path)
     return os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o644)
 
 
+def spoil_reads(status: os.stat_result) -> None:
+    """Fail the downloads of a file that is about to be written in place, or they would mix two contents."""
+    for fd in [fd for fd, read in _reading.items() if os.path.samestat(read, status)]:
+        del _reading[fd]
+
+
 async def read(stream: Stream, request: Message) -> None:
-    fd = _open_regular(_path(request), os.O_RDONLY)
+    path = _path(request)
+    fd = open_regular(path, os.O_RDONLY)
     try:
+        _reading[fd] = os.fstat(fd)
         await stream.note({})
-        while data := os.read(fd, frames.CHUNK_BYTES):
+        while fd in _reading:
+            data = os.read(fd, frames.CHUNK_BYTES)
+            if not data:
+                return
             await stream.send(data)
             await loop.turn
-    finally:
-        os.close(fd)
-
-
-async def write(stream: Stream, request: Message) -> Message:
-    user = users.account(request)
-    path = users.resolve(request["path"], user)
-    _make_folders(os.path.dirname(path), user)
-    fd = _open_regular(path, os.O_WRONLY | os.O_CREAT)
-    try:
-        # The old content goes last, so that a refusal of the metadata leaves it whole.
-        _set_metadata(fd, request.get("metadata") or {})
-        status = os.fstat(fd)
-        if status.st_size:
-            os.ftruncate(fd, 0)
-        if (status.st_uid, status.st_gid) != (user.pw_uid, user.pw_gid):
-            os.fchown(fd, user.pw_uid, user.pw_gid)
-        if request.get("mode") is not None:
-            os.fchmod(fd, request["mode"])
-        while data := await stream.receive():
-            while data:
-                data = data[os.write(fd, data) :]
+        raise Refusal("data_loss", f"an upload replaced {path} while it was being read")
     except OSError as error:
         error.filename = path
         raise
     finally:
+        _reading.pop(fd, None)
         os.close(fd)
-    return {"path": printable(path)}
-
-
-def _set_metadata(fd: int, metadata: dict[str, str]) -> None:
-    for name in _metadata_names(fd):
-        os.removexattr(fd, name)
-    try:
-        for key, value in metadata.items():
-            os.setxattr(fd, _METADATA_PREFIX + key, value.encode())
-    except OSError as error:
-        if error.errno not in (errno.ENOTSUP, errno.ERANGE, errno.E2BIG):
-            raise
-        raise Refusal("invalid_argument", f"cannot store the metadata: {error.strerror}") from None
 
 
 async def describe(stream: Stream, request: Message) -> Message:
@@ -161,7 +154,7 @@ async def make_folder(stream: Stream, request: Message) -> Message:
         raise Refusal("already_exists", f"{path} already exists")
     if os.path.lexists(path):
         raise Refusal("invalid_argument", f"{path} exists and is not a directory")
-    _make_folders(path, user)
+    make_folders(path, user)
     return {"entry": Describer().entry(path)}
 
 
@@ -169,8 +162,14 @@ async def move(stream: Stream, request: Message) -> Message:
     user = users.account(request)
     source, destination = users.resolve(request["source"], user), users.resolve(request["destination"], user)
     os.lstat(source)  # Make no folders for a source that is missing.
-    _make_folders(os.path.dirname(destination), user)
-    os.rename(source, destination)
+    make_folders(os.path.dirname(destination), user)
+    try:
+        os.rename(source, destination)
+    except OSError as error:
+        error.filename = f"cannot move {source} to {destination}"
+        if error.errno == errno.EXDEV:
+            error.strerror = "they are on different file systems; run mv instead"
+        raise
     return {"entry": Describer().entry(destination)}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pwd
 import signal
@@ -10,6 +11,7 @@ from .session import Refusal
 from .users import defaults
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_TOO_LONG = "; Linux allows 128 KiB for a command or a variable, so write it to a file"
 _IGNORED_BY_PYTHON = (int(signal.SIGPIPE), int(signal.SIGXFSZ), int(signal.SIGINT), int(signal.SIGQUIT))
 
 
@@ -55,8 +57,11 @@ def launch(
             )
         except BlockingIOError:
             raise Refusal("resource_exhausted", f"{user.pw_name} has too many processes") from None
-        except (FileNotFoundError, PermissionError) as error:
-            raise Refusal("invalid_argument", f"cannot run {program}: {error.strerror}") from None
+        except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise
+            hint = _TOO_LONG if error.errno == errno.E2BIG else ""
+            raise Refusal("invalid_argument", f"cannot run {program}: {error.strerror}{hint}") from None
     finally:
         if switch:
             os.setresuid(0, 0, 0)

@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 
-from . import files, frames, loop, metrics, ports, processes, system, watch
+from . import files, frames, loop, metrics, ports, processes, system, uploads, watch
 from .frames import Message
 from .session import Operation, Session, Stream
 
@@ -39,7 +39,7 @@ def _operations(state: system.System) -> dict[str, Operation]:
         "process.signal": processes.send_signal,
         "process.resize": processes.resize,
         "file.read": files.read,
-        "file.write": files.write,
+        "file.write": uploads.write,
         "file.stat": files.describe,
         "file.list": files.list_folder,
         "file.make_folder": files.make_folder,

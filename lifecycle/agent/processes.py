@@ -9,7 +9,7 @@ import signal
 import struct
 import termios
 
-from . import frames, loop, users
+from . import frames, jobs, loop, users
 from .frames import Message
 from .launch import launch
 from .session import Refusal, Stream
@@ -29,6 +29,7 @@ class Process:
         self.changed = loop.Change()
         self.status: int | None = None
         self.timed_out = False
+        self._feeding = False
         self.terminal = request.get("pty") is not None
         self.pid, input_fd, output_fds = _start(request)
         self.input = None if input_fd is None else loop.Descriptor(input_fd)
@@ -40,8 +41,23 @@ class Process:
             loop.Task(self._pump(output, frames.STDERR if index else frames.DATA))
 
     def signal(self, number: int) -> None:
-        """Signal the whole group, so that a killed shell leaves no pipeline behind."""
-        os.killpg(self.pid, number)
+        jobs.signal_job(self.pid, number)
+
+    async def feed(self, target: loop.Descriptor, data: bytes, rest: Stream | None = None) -> None:
+        """Write one input whole. Two that wait for room would otherwise be shuffled together."""
+        while self._feeding:
+            await self.changed
+        self._feeding = True
+        try:
+            while data:
+                await target.write(data)
+                data = await rest.receive() if rest else b""
+        except BrokenPipeError:
+            cause = "has ended" if self.status is not None else "has its stdin closed"
+            raise Refusal("failed_precondition", f"process {self.pid} {cause}, with input unread") from None
+        finally:
+            self._feeding = False
+            self.changed.wake()
 
     def exited(self, status: int) -> None:
         self.status = status
@@ -178,7 +194,23 @@ async def _follow(stream: Stream, process: Process) -> None:
         process.followers.remove(stream)
     if process.timed_out:
         raise Refusal("deadline_exceeded", f"killed after its timeout of {process.request['timeout_s']:g} s")
-    await stream.note({"exit": os.waitstatus_to_exitcode(process.status)})
+    code = os.waitstatus_to_exitcode(process.status)
+    await stream.note({"exit": code, "oom": code == -signal.SIGKILL and _killed_for_memory(process.pid)})
+
+
+def _killed_for_memory(pid: int) -> bool:
+    """Only the kernel's log tells its own SIGKILL from anyone else's."""
+    with contextlib.suppress(OSError), open(os.open("/dev/kmsg", os.O_NONBLOCK), "rb", 0) as log:
+        while record := log.read(8192):
+            if b"ut of memory: Killed process %d " % pid in record:
+                return True
+    return False
+
+
+def start_unlisted(argv: list[str]) -> Process:
+    process = Process({"argv": argv, "unlisted": True})
+    _running[process.pid] = process
+    return process
 
 
 async def start(stream: Stream, request: Message) -> None:
@@ -220,8 +252,10 @@ async def feed(stream: Stream, request: Message) -> Message:
         raise Refusal("failed_precondition", f"stdin of process {process.pid} is closed or was not asked for")
     if request["pty"] is None:  # The host has yet to see which kind of input its client sends.
         await stream.note({"pty": process.terminal})
-    while data := await stream.receive():
-        await target.write(data)
+        while data := await stream.receive():
+            await process.feed(target, data)
+    else:
+        await process.feed(target, await stream.receive(), stream)
     return {}
 
 

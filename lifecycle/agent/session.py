@@ -30,6 +30,8 @@ _CODES = {
     errno.E2BIG: "invalid_argument",
     errno.ENOEXEC: "invalid_argument",
     errno.ENOTEMPTY: "failed_precondition",
+    errno.EBUSY: "failed_precondition",
+    errno.ETXTBSY: "failed_precondition",
     errno.EXDEV: "failed_precondition",
     errno.EPIPE: "failed_precondition",
 }

@@ -12,6 +12,7 @@ from . import libc, loop, users
 from .files import Describer, printable
 from .frames import Message
 from .session import Refusal, Stream
+from .uploads import DRAFT_PREFIX
 
 MAX_WATCHERS = 100
 MAX_UNREAD_EVENTS = 16384
@@ -29,6 +30,7 @@ _TYPES = {
 }
 _READ_BYTES = 16384
 _MASK = sum(_TYPES)
+_ONLY_NAMED_FILES = 0x4000000  # IN_EXCL_UNLINK, which hides the drafts of uploads.
 _EVENT = struct.Struct("iIII")
 _NETWORK_TYPES = ("nfs", "nfs4", "cifs", "smb3", "smbfs", "fuse", "fuseblk")
 
@@ -80,7 +82,8 @@ class Watcher:
             folder = pending.pop()
             path = os.path.join(self._root, folder)
             try:
-                watch = libc.call("inotify_add_watch", self._inotify.fd, os.fsencode(path), _MASK)
+                mask = _MASK | _ONLY_NAMED_FILES
+                watch = libc.call("inotify_add_watch", self._inotify.fd, os.fsencode(path), mask)
                 self._folders[watch] = folder
                 for child in list(os.scandir(path)) if self._recursive else ():
                     name = os.path.join(folder, child.name)
@@ -103,14 +106,20 @@ class Watcher:
                     libc.call("inotify_rm_watch", self._inotify.fd, watch)
 
     async def _read(self) -> None:
+        draft_cookie = 0
         try:
             while True:
                 data = await self._inotify.read(_READ_BYTES)
                 offset = 0
                 while offset < len(data):
-                    watch, mask, _, length = _EVENT.unpack_from(data, offset)
+                    watch, mask, cookie, length = _EVENT.unpack_from(data, offset)
                     offset += _EVENT.size + length
-                    await self._handle(watch, mask, os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
+                    name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+                    # An upload over a file is reported as a write, and not as the renaming of its draft.
+                    if name.startswith(DRAFT_PREFIX):
+                        draft_cookie = cookie
+                    elif not (cookie and cookie == draft_cookie):
+                        await self._handle(watch, mask, name)
                 await (self._inotify.gather() if len(data) < _READ_BYTES // 2 else loop.turn)
         except (OSError, Refusal) as error:
             self._failure = error
@@ -126,7 +135,10 @@ class Watcher:
         # What happens to a subfolder itself is reported by its parent's watch.
         if folder is None or mask & _MASK not in _TYPES or (folder and not name):
             return
+        nameless = name.startswith("#") and name[1:].isdigit()  # As Linux calls a draft.
         name = os.path.join(folder, name) or "."
+        if nameless and mask & _ATTRIB and not os.path.lexists(os.path.join(self._root, name)):
+            return
         self._record(name, mask & _MASK)
         if self._recursive and mask & _IS_FOLDER:
             if mask & (_CREATE | _MOVED_TO):

@@ -248,7 +248,7 @@ class Channel:
         request: Message = {
             **vars(settings),
             "op": "configure",
-            "env": dict(settings.env),
+            "env": {"LANG": "C.UTF-8", **settings.env},
             "network": settings.network and dataclasses.asdict(settings.network),
             "time_ns": time.time_ns(),
             "entropy": os.urandom(64).hex(),

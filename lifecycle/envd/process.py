@@ -45,7 +45,9 @@ async def _send_events(call: Call, stream: Stream) -> None:
             raise ChannelError("the agent sent output after a command's end")
         if kind == frames.NOTE:
             ended = True
-            return frames.dump({"event": {"end": _ending(integer(parse(payload), "exit", -64, 255))}})
+            note = parse(payload)
+            ending = _ending(integer(note, "exit", -64, 255), note.get("oom") is True)
+            return frames.dump({"event": {"end": ending}})
         name = b"stderr" if kind == frames.STDERR else output
         return b'{"event":{"data":{"%s":"%s"}}}' % (name, base64.b64encode(payload))
 
@@ -60,14 +62,15 @@ async def _send_events(call: Call, stream: Stream) -> None:
     await call.end({})
 
 
-def _ending(exit_code: int) -> dict[str, object]:
+def _ending(exit_code: int, out_of_memory: bool) -> dict[str, object]:
     """envd reports -1 for any signal."""
     if exit_code < 0:
         status = f"signal: {(signal.strsignal(-exit_code) or str(-exit_code)).lower()}"
     else:
         status = f"exit status {exit_code}"
     ending = {"exitCode": max(exit_code, -1), "exited": exit_code >= 0, "status": status}
-    return {**ending, "error": status} if exit_code else ending
+    error = f"{status}, because the sandbox ran out of memory" if out_of_memory else status
+    return {**ending, "error": error} if exit_code else ending
 
 
 async def list_running(channel: Channel, call: Call) -> None:

@@ -15,6 +15,7 @@ ENVD_PORT = 49983
 INTERPRETER_PORT = 49999
 VERSION = "0.6.4"  # Of envd: the SDK chooses its features by it.
 
+_NO_INTERPRETER = "No code interpreter runs there; run_code needs the template code-interpreter-v1"
 _UNARY = "application/json"
 _METHODS: dict[str, tuple[str, Callable[[Channel, Call], Awaitable[None]]]] = {
     "/process.Process/Start": (STREAMING, process.start),
@@ -92,7 +93,9 @@ async def _answer(channel: Channel, port: Port, exchange: Exchange) -> None:
         # A response that has begun is left unfinished, so that the client sees it cut short.
         if not exchange.started:
             status = STATUSES[code_of(error)]
-            await exchange.respond(status, {"code": status, "message": str(error)})
+            closed = port.number == INTERPRETER_PORT and "port is not open" in str(error)
+            message = f"{error}. {_NO_INTERPRETER}" if closed else str(error)
+            await exchange.respond(status, {"code": status, "message": message})
 
 
 async def _call(channel: Channel, exchange: Exchange) -> None:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from urllib.parse import quote
 
 from lifecycle.agent.frames import CHUNK_BYTES
-from lifecycle.channel import Channel
+from lifecycle.channel import Channel, GuestError
 from lifecycle.channel.channel import ANSWER_TIMEOUT_S, deadline
 from lifecycle.envd.exchange import Exchange, invalid, query
 from lifecycle.envd.multipart import Parts
@@ -16,7 +16,7 @@ MAX_FILES = 10_000
 MAX_METADATA_BYTES = 3000  # ext4 keeps all of a file's attributes in one block.
 
 _GZIP = 16 + zlib.MAX_WBITS
-_METADATA_HEADER = "x-metadata-"
+_METADATA_HEADER = b"x-metadata-"
 _PARAMETERS = {"path", "username", "signature", "signature_expiration"}
 
 
@@ -58,20 +58,34 @@ async def download(channel: Channel, exchange: Exchange) -> None:
 
 async def upload(channel: Channel, exchange: Exchange) -> None:
     path, user = _target(exchange)
-    metadata = {
-        name.removeprefix(_METADATA_HEADER): value
-        for name, value in exchange.headers.items()
-        if name.startswith(_METADATA_HEADER)
-    }
+    metadata = _metadata(exchange)
+    written: list[dict[str, object]] = []
+    try:
+        async for destination, content in _files(exchange, path):
+            stored = await channel.write_file(destination, content, user=user, metadata=metadata)
+            written.append(
+                {"name": posixpath.basename(stored), "path": stored, "type": "file", "metadata": metadata}
+            )
+    except GuestError as error:
+        if not written:
+            raise
+        raise GuestError(
+            error.code, f"{error} (the first {len(written)} of the files were written)"
+        ) from None
+    await exchange.respond(200, written)
+
+
+def _metadata(exchange: Exchange) -> dict[str, str]:
+    metadata = {}
+    for header, value in exchange.scope["headers"]:
+        if header.startswith(_METADATA_HEADER):
+            key = header.removeprefix(_METADATA_HEADER).decode("latin-1")
+            if key in metadata:
+                raise invalid(f"the metadata key {key[:100]!r} is given twice; keys ignore case")
+            metadata[key] = value.decode("latin-1")
     if sum(len(key) + len(value) + 32 for key, value in metadata.items()) > MAX_METADATA_BYTES:
         raise invalid(f"a file's metadata may take {MAX_METADATA_BYTES} bytes, counting 32 for each key")
-    written = []
-    async for destination, content in _files(exchange, path):
-        stored = await channel.write_file(destination, content, user=user, metadata=metadata)
-        written.append(
-            {"name": posixpath.basename(stored), "path": stored, "type": "file", "metadata": metadata}
-        )
-    await exchange.respond(200, written)
+    return metadata
 
 
 async def _files(exchange: Exchange, path: str | None) -> AsyncIterator[tuple[str, AsyncIterator[bytes]]]:
@@ -82,20 +96,39 @@ async def _files(exchange: Exchange, path: str | None) -> AsyncIterator[tuple[st
     if exchange.media_type == "application/octet-stream":
         if not path:
             raise invalid("the path parameter is missing")
-        # Opening a file empties it, so first see that the body begins well.
-        yield path, _prepend(await anext(body, b""), body)
+        # The agent of an older template empties a file as it opens it, so first see the body begin well.
+        yield _file_path(path), _prepend(await anext(body, b""), body)
     elif exchange.media_type == "multipart/form-data":
         parts = Parts(exchange.headers["content-type"], body)
-        count = 0
-        while (name := await parts.next_file()) is not None:
-            count += 1
-            if count > (1 if path else MAX_FILES):
+        name, count = await parts.next_file(), 0
+
+        async def content() -> AsyncIterator[bytes]:
+            """The file is replaced when this ends, so it first checks what follows the part."""
+            nonlocal name
+            async for data in parts.content():
+                yield data
+            name = await parts.next_file()
+            if name is None:
+                async for _ in body:  # gzip's checksum comes last.
+                    pass
+            elif count == (1 if path else MAX_FILES):
                 raise invalid(f"an upload may hold {MAX_FILES} files, or one if it has a path parameter")
+
+        if name is None:
+            raise invalid("the upload holds no file")
+        while name is not None:
+            count += 1
             if not (path or name):
                 raise invalid("a part has no file name, and the request no path parameter")
-            yield path or name, parts.content()
+            yield _file_path(path or name), content()
     else:
         raise invalid("send multipart/form-data or application/octet-stream")
+
+
+def _file_path(path: str) -> str:
+    if path.endswith("/"):
+        raise invalid(f"{path[-1000:]} ends with a slash, so it names a directory; add the file's name")
+    return path
 
 
 async def _prepend(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -8,6 +8,7 @@ import os
 import random
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -129,6 +130,44 @@ def test_a_timeout_kills_the_whole_pipeline_even_after_a_disconnect(sandbox, tmp
     eventually(lambda: not alive(child))
     with pytest.raises(TimeoutException):
         sandbox.commands.run("sleep 100", timeout=0.3)
+
+
+def test_a_kill_reaches_children_in_other_groups_and_sessions_but_no_daemon(sandbox, tmp_path):
+    def sleeper(name):
+        return f"sh -c 'echo $$ > {name}.new; mv {name}.new {name}; exec sleep 700'"
+
+    script = f"""{sleeper("plain")} & setsid {sleeper("session")} & (setsid {sleeper("daemon")} &)
+        (timeout 900 {sleeper("orphan")} &); timeout 900 {sleeper("group")}"""
+    handle = sandbox.commands.run(script, cwd=str(tmp_path), background=True)
+    names = ("daemon", "plain", "session", "orphan", "group")
+    eventually(lambda: all((tmp_path / name).exists() for name in names))
+    daemon, *others = (int((tmp_path / name).read_text()) for name in names)
+    try:
+        assert handle.kill()
+        eventually(lambda: not any(map(alive, others)))
+        assert alive(daemon)
+    finally:
+        os.kill(daemon, 9)
+
+
+def test_commands_read_utf_8(sandbox):
+    assert sandbox.commands.run("echo é | wc -m").stdout == "2\n"
+    assert sandbox.commands.run("echo é | wc -m", envs={"LANG": "C"}).stdout == "3\n"
+
+
+def test_inputs_sent_at_once_arrive_one_after_another(sandbox):
+    handle = sandbox.commands.run("tr -s abcd", background=True, stdin=True)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(handle.send_stdin, [letter * 2_000_000 for letter in "abcd"]))
+    handle.close_stdin()
+    assert sorted(handle.wait().stdout) == list("abcd")
+
+
+def test_input_that_cannot_be_read_says_why(sandbox):
+    handle = sandbox.commands.run("exec sleep 100 <&-", background=True, stdin=True)
+    with pytest.raises(SandboxException, match="has its stdin closed"):
+        handle.send_stdin(bytes(200_000))
+    handle.kill()
 
 
 def test_a_daemon_that_keeps_the_output_open_neither_holds_its_command_nor_dies(sandbox, tmp_path):
