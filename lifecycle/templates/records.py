@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import secrets
 import threading
@@ -16,6 +17,8 @@ from lifecycle.templates.build import build_snapshot
 from lifecycle.templates.recipe import BUILT_IN, Recipe, built_in_digest
 from snapstore.errors import Conflict, Damaged, InvalidInput, NotFound, SnapstoreError, Unsupported
 from snapstore.results import Record
+
+log = logging.getLogger(__name__)
 
 BuildNetwork = Callable[[], AbstractContextManager[tuple[str | None, str | None]]]
 """Gives a build guest's network namespace and the certificate that it should trust."""
@@ -86,18 +89,23 @@ class Templates:
         )
 
     def list(self) -> list[Template]:
-        """Those that have been built, by name."""
-        every = (_decode(record) for record in self._store.records.list(_PREFIX))
-        return sorted((builds[0].template for builds in every if builds), key=lambda template: template.name)
+        """Those that have been built, by name. One whose record cannot be read is logged and left out."""
+        found = []
+        for record in self._store.records.list(_PREFIX):
+            try:
+                found += [build.template for build in _decode(record)[:1]]
+            except (Damaged, Unsupported) as error:
+                log.warning("a template is left out of the list: %s", error)
+        return sorted(found, key=lambda template: template.name)
 
     def delete(self, name: str) -> None:
         """Sandboxes made from it are not affected. A built-in one is built again at its next use."""
         record = self._record(name)
         if record is None:
             raise NotFound(f"there is no template named {name!r}")
-        builds = _decode(record)
+        builds = _replaceable(record)
         self._store.records.delete(record.name, expect=record.version)
-        self._release(name, builds, [])
+        self._release(name, builds, [], "its template was deleted")
 
     def _record(self, name: str) -> Record | None:
         return self._store.records.get(_PREFIX + name) if _NAME.fullmatch(name) else None
@@ -131,7 +139,7 @@ class Templates:
         name = new.template.name
         for _ in range(_SWAP_ATTEMPTS):
             record = self._record(name)
-            before = _decode(record)
+            before = _replaceable(record)
             others = [
                 b for b in before if b.digest and new.digest and (b.digest, b.host) != (new.digest, new.host)
             ]
@@ -140,10 +148,10 @@ class Templates:
                 self._store.records.put(
                     _PREFIX + name, _encode(after), expect=record.version if record else None
                 )
-                return self._release(name, before, after)
+                return self._release(name, before, after, "a newer build took its place")
         raise Conflict(f"the template {name} keeps being changed by another node")
 
-    def _release(self, name: str, before: Builds, after: Builds) -> None:
+    def _release(self, name: str, before: Builds, after: Builds, reason: str) -> None:
         """Deletes the branches of dropped builds, and of builds that crashed before they were listed."""
         dropped, kept = {build.branch for build in before}, {build.branch for build in after}
         for branch in self._store.list(f"{_PREFIX}{name}/"):
@@ -152,11 +160,22 @@ class Templates:
             ):
                 with contextlib.suppress(NotFound):
                     self._store.delete(branch.name)
+                    why = reason if branch.name in dropped else "no template has listed it for a day"
+                    log.info("deleted the build %s, because %s", branch.name, why)
 
 
 def _encode(builds: Builds) -> bytes:
     listed = [{**build._asdict(), "template": build.template._asdict()} for build in builds]
     return json.dumps({"format": _FORMAT, "builds": listed}).encode()
+
+
+def _replaceable(record: Record | None) -> Builds:
+    """Deleting a template, or building it again, is how a damaged record is mended."""
+    try:
+        return _decode(record)
+    except Damaged as error:
+        log.warning("dropping a template's record: %s", error)
+        return []
 
 
 def _decode(record: Record | None) -> Builds:
