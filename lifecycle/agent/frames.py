@@ -26,6 +26,7 @@ VSOCK_PORT = 1024
 SERIAL_NAME = "snapbox.agent"
 MARKER = bytes.fromhex("f5a7c1e98db3d6829ef8c4ab91ddb7ec")
 # The code interpreter starts with the template, and learns each sandbox's environment from this file.
+SERVERS_FOLDER = "/etc/snapbox/servers"  # A program named after a port is started when that port is closed.
 ENVIRONMENT_FILE = "/run/snapbox/environment.json"
 
 HELLO = 1  # host: JSON version, session, nonce, received

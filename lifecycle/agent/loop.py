@@ -78,6 +78,12 @@ class Timer:
         _timers.discard(self)
 
 
+async def sleep(delay_s: float) -> None:
+    due = Change()
+    Timer(delay_s, due.wake)
+    await due
+
+
 class Descriptor:
     """Owns a file descriptor. Edge-triggered, since a serial port with no host is always ready."""
 

@@ -12,16 +12,27 @@ from lifecycle.images.programs import Progress, find_program, quiet, run_program
 
 SUITE = "bookworm"
 BASE_PACKAGES = (
+    "bzip2",
     "ca-certificates",
     "curl",
+    "fuse3",
     "git",
     "iproute2",
+    "iputils-ping",
+    "kmod",
+    "less",
+    "netbase",
+    "openssh-client",
+    "patch",
     "procps",
     "python-is-python3",
     "python3",
     "python3-pip",
     "python3-venv",
     "sudo",
+    "unzip",
+    "wget",
+    "xz-utils",
 )
 _PACKAGE_NAME = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[A-Za-z0-9.+:~-]+)?")
 _OPTIONS = (
@@ -30,6 +41,8 @@ _OPTIONS = (
     "--dpkgopt=path-exclude=/usr/share/locale/*",
     "--dpkgopt=path-exclude=/usr/share/doc/*",
     "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+    # This marker makes pip refuse to install outside a virtual environment. A sandbox is one already.
+    "--dpkgopt=path-exclude=/usr/lib/python3*/EXTERNALLY-MANAGED",
     # mmdebstrap copies these two from the host.
     '--customize-hook=echo sandbox > "$1/etc/hostname"; : > "$1/etc/resolv.conf"',
 )

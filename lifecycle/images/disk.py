@@ -12,14 +12,17 @@ from lifecycle.images.programs import Progress, find_program, quiet, run_program
 from snapstore.sparse import data_ranges
 
 
-def root_disk(tarball: Path, size_bytes: int, progress: Progress = quiet) -> Path:
-    """A cached disk for a cached tarball. Guests run on copies of it."""
+def root_disk(
+    tarball: Path, size_bytes: int, progress: Progress = quiet, *, extras: Sequence[Path] = ()
+) -> Path:
+    """A cached disk for cached tarballs. Guests run on copies of it."""
+    tarballs = [tarball, *extras]
 
     def build(folder: Path) -> None:
-        write_disk(folder / "disk.ext4", [tarball], size_bytes, progress)
+        write_disk(folder / "disk.ext4", tarballs, size_bytes, progress)
         (folder / "disk.ext4").chmod(0o444)
 
-    return cached("disk", [tarball.parent.name, size_bytes], build) / "disk.ext4"
+    return cached("disk", [*(path.parent.name for path in tarballs), size_bytes], build) / "disk.ext4"
 
 
 def write_disk(image: Path, tarballs: Sequence[Path], size_bytes: int, progress: Progress = quiet) -> None:

@@ -18,12 +18,13 @@ mount -t ext4 -o noatime /dev/vda /new || { echo "snapbox: cannot mount the root
 cd /new || exit 1
 mkdir -p dev etc home proc root run sys tmp
 mount --move /dev dev
-mkdir -p dev/pts dev/shm
+mkdir -p dev/mqueue dev/pts dev/shm
 mount -t proc proc proc
 mount -t sysfs sys sys
 mount -t cgroup2 cgroup sys/fs/cgroup
 mount -t devpts -o gid=5,mode=620,ptmxmode=666 pts dev/pts
 mount -t tmpfs -o nosuid,nodev shm dev/shm
+mount -t mqueue mqueue dev/mqueue
 mount -t tmpfs -o nosuid,nodev,mode=755 run run
 ln -s /proc/self/fd dev/fd
 ln -s fd/0 dev/stdin
@@ -32,6 +33,21 @@ ln -s fd/2 dev/stderr
 mkdir -m 1777 run/lock
 chmod 1777 tmp
 cp -a /snapbox run/snapbox
+
+# What udev and systemd do on Debian. Opening one of these devices loads its module.
+cat "lib/modules/$(uname -r)/modules.devname" 2>/dev/null | while read -r _ name device; do
+  case $device in c*:*) [ -e "dev/$name" ] && continue ;; *) continue ;; esac
+  mkdir -p "$(dirname "dev/$name")"
+  numbers=${device#c}
+  mknod -m 600 "dev/$name" c "${numbers%:*}" "${numbers#*:}"
+done
+chmod 666 dev/fuse dev/net/tun 2>/dev/null
+if ! chroot . /run/snapbox/busybox test -x /sbin/modprobe; then
+  ln -s busybox run/snapbox/modprobe
+  echo /run/snapbox/modprobe >proc/sys/kernel/modprobe
+fi
+echo 0 2147483647 >proc/sys/net/ipv4/ping_group_range
+[ -e etc/mtab ] || [ -L etc/mtab ] || ln -s ../proc/self/mounts etc/mtab
 
 hostname sandbox
 [ -s etc/hosts ] || printf '127.0.0.1 localhost sandbox\n::1 localhost\n' >etc/hosts
@@ -52,8 +68,11 @@ if ! grep -q '^user:' etc/passwd; then
   echo "user:x:$id:$id::/home/user:$shell" >>etc/passwd
   echo "user:x:$id:" >>etc/group
   [ -e etc/shadow ] && echo 'user:*:19000:0:99999:7:::' >>etc/shadow
-  mkdir -p home/user etc/sudoers.d
+  # Debian's profile puts ~/.local/bin, where pip installs programs, on PATH only if it exists.
+  mkdir -p home/user/.local/bin etc/sudoers.d
   [ -d etc/skel ] && cp -a etc/skel/. home/user
+  # Every command is a login shell, and under `set -e` this file turns `exit 0` into a failure.
+  rm -f home/user/.bash_logout
   chown -R $id:$id home/user
   echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >etc/sudoers.d/user
   chmod 440 etc/sudoers.d/user

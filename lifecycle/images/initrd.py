@@ -39,7 +39,9 @@ def write_initrd(path: Path, kernel: Kernel, start: str, files: Mapping[str, byt
 
 def write_agent_initrd(path: Path, kernel: Kernel) -> None:
     files = _agent_files()
-    compiled = {_bytecode_name(name): _bytecode(name, data) for name, data in files.items()}
+    compiled = {
+        _bytecode_name(name): _bytecode(name, data) for name, data in files.items() if name.endswith(".py")
+    }
     write_initrd(path, kernel, _START_AGENT, files | compiled)
 
 
@@ -58,7 +60,8 @@ def _init_script() -> bytes:
 
 
 def _agent_files() -> dict[str, bytes]:
-    files = {f"lifecycle/agent/{p.relative_to(_AGENT)}": p.read_bytes() for p in _AGENT.rglob("*.py")}
+    sources = [path for path in _AGENT.rglob("*") if path.suffix in (".py", ".sh", ".js")]
+    files = {f"lifecycle/agent/{path.relative_to(_AGENT)}": path.read_bytes() for path in sources}
     return {"lifecycle/__init__.py": b"", **files}
 
 

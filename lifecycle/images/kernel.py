@@ -21,6 +21,21 @@ from lifecycle.images.programs import Progress, find_program, quiet, run_program
 _ELF = b"\x7fELF"
 _PT_INTERP = 3
 _MAX_BYTES = 1 << 30
+# Runs the depmod that came with the kernel, on its own libraries, so that the host needs none.
+_INDEX_MODULES = (
+    '--extract-hook=cd "$1" && rm -rf lib/modules/*/kernel/{hardware} && libraries=lib/x86_64-linux-gnu'
+    " && env -u LD_PRELOAD $libraries/ld-linux-x86-64.so.2 --library-path $libraries:usr/$libraries"
+    ' --argv0 depmod bin/kmod -b . "$(ls lib/modules)"'
+)
+_HARDWARE = (
+    "arch/x86/kvm",
+    "drivers/infiniband",
+    "drivers/net/ethernet",
+    "drivers/nvme",
+    "drivers/scsi",
+    "drivers/target",
+)
+"""Large drivers for devices that no guest has."""
 
 
 class Kernel(NamedTuple):
@@ -28,21 +43,26 @@ class Kernel(NamedTuple):
     modules: tuple[Path, ...]
     """In the order in which they must be loaded."""
     busybox: Path
+    module_tree: Path | None = None
+    """A tarball of /lib/modules, from which the guest loads other modules when it needs them."""
 
 
 def debian_kernel(progress: Progress = quiet) -> Kernel:
+    hook = _INDEX_MODULES.format(hardware=" lib/modules/*/kernel/".join(_HARDWARE))
+
     def build(folder: Path) -> None:
         progress(f"Fetching the kernel of Debian {SUITE}")
         tarball = folder / "packages.tar"
         # Without root, mmdebstrap packs the result with the tar that it has extracted.
         packages = "linux-image-cloud-amd64,busybox-static,tar"
-        bootstrap(["--variant=extract", f"--include={packages}"], tarball, quiet)
+        bootstrap(["--variant=extract", f"--include={packages}", hook], tarball, quiet)
         with tarfile.open(tarball) as archive:
             _take_parts(archive, folder)
         tarball.unlink()
 
-    folder = cached("kernel", [SUITE, modules.WANTED], build)
-    return Kernel(folder / "vmlinuz", tuple(sorted(folder.glob("*.ko"))), folder / "busybox")
+    folder = cached("kernel", [SUITE, modules.WANTED, hook], build)
+    early = tuple(sorted(folder.glob("*.ko")))
+    return Kernel(folder / "vmlinuz", early, folder / "busybox", folder / "modules.tar")
 
 
 def own_kernel(image: Path, tarball: Path | None, folder: Path) -> Kernel:
@@ -135,3 +155,7 @@ def _take_parts(archive: tarfile.TarFile, folder: Path) -> None:
     (folder / "vmlinuz").write_bytes(kernel)
     (folder / "busybox").write_bytes(read(r"/bin/busybox$"))
     modules.write_modules(modules.in_tarball(archive, _release(kernel) or ""), folder)
+    with tarfile.open(folder / "modules.tar", "w") as tree:
+        for member in archive:
+            if member.isfile() and member.name.startswith("./lib/modules/"):
+                tree.addfile(member, archive.extractfile(member))

@@ -14,13 +14,14 @@ from lifecycle.images.interpreter import python_tarball
 from lifecycle.images.kernel import debian_kernel, own_kernel
 from lifecycle.images.programs import Progress
 from lifecycle.machine import Host, Machine
-from lifecycle.templates.recipe import PROFILE, Recipe, TemplateError
+from lifecycle.templates.recipe import POWER_COMMAND, PROFILE, Recipe, TemplateError
 from lifecycle.vmm import Shape
 from snapstore.errors import InvalidInput
 
 BOOT_TIMEOUT_S = 300
 SETUP_TIMEOUT_S = 3600
 READY_TIMEOUT_S = 600
+MODULES_NEED_DISK_MIB = 1024
 _LAST_WORDS = 2000
 
 
@@ -42,7 +43,7 @@ def build_snapshot(
     progress("Trying the snapshot")
     machine = host.start(snapshot)
     try:
-        _talk(machine, settings, lambda channel: channel.warm())
+        _talk(machine, settings, lambda channel: _rehearse(channel, recipe))
         machine.save_working_set()
     finally:
         machine.stop()
@@ -58,12 +59,16 @@ def _boot(host: Host, recipe: Recipe, namespace: str | None, progress: Progress)
             kernel = debian_kernel(progress)
         else:
             kernel = own_kernel(Path(recipe.kernel).expanduser(), tarball, Path(scratch))
+        extras = [kernel.module_tree] if kernel.module_tree else []
+        if extras and recipe.disk_mib < MODULES_NEED_DISK_MIB:
+            progress(f"Leaving out the kernel's modules, since the disk is under {MODULES_NEED_DISK_MIB} MiB")
+            extras = []
         if tarball is None:
             system = debian_tarball([*BASE_PACKAGES, *recipe.packages], progress, bare=recipe.bare_packages)
-            disk = root_disk(system, recipe.disk_mib << 20, progress)
+            disk = root_disk(system, recipe.disk_mib << 20, progress, extras=extras)
         else:
             disk = Path(scratch, "disk")
-            write_disk(disk, [tarball, python_tarball()], recipe.disk_mib << 20, progress)
+            write_disk(disk, [tarball, python_tarball(), *extras], recipe.disk_mib << 20, progress)
         write_agent_initrd(Path(scratch, "initrd"), kernel)
         progress("Booting")
         shape = Shape(recipe.cpus, recipe.memory_mib)
@@ -100,6 +105,9 @@ def _talk(machine: Machine, settings: Settings, work: Callable[[Channel], Awaita
 async def _prepare(channel: Channel, recipe: Recipe, progress: Progress) -> None:
     if recipe.tarball is None:
         await channel.write_file("/etc/profile", PROFILE.encode(), user="root", mode=0o644)
+        for verb in ("halt", "poweroff", "reboot"):
+            script = POWER_COMMAND.format(verb).encode()
+            await channel.write_file(f"/usr/local/sbin/{verb}", script, user="root", mode=0o755)
     for command in recipe.setup:
         progress(f"Running {command}")
         await _set_up(channel, command, progress)
@@ -112,6 +120,12 @@ async def _prepare(channel: Channel, recipe: Recipe, progress: Progress) -> None
     await channel.warm()
     # Otherwise every sandbox would write the same dirty blocks, and a boot from the disk would lack them.
     await channel.sync()
+
+
+async def _rehearse(channel: Channel, recipe: Recipe) -> None:
+    await channel.warm()
+    if recipe.rehearsal:
+        await channel.run(["/bin/bash", "-c", recipe.rehearsal], user="user", timeout_s=READY_TIMEOUT_S)
 
 
 async def _set_up(channel: Channel, command: str, progress: Progress) -> None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from lifecycle.agent.frames import SERVERS_FOLDER
 from lifecycle.images.debian import BASE_PACKAGES, SUITE
 from lifecycle.images.initrd import GUEST_AGENT, agent_digest
 from snapstore.errors import InvalidInput
@@ -22,6 +23,9 @@ done
 unset script
 """
 """Takes the place of Debian's /etc/profile."""
+POWER_COMMAND = '#!/bin/sh\nexec /run/snapbox/busybox {} -f "$@"\n'
+"""`reboot` and its kin. There is no init system to ask, so they sync and then tell the kernel."""
+_INTERPRETER = f"python3 {GUEST_AGENT}/interpreter/__main__.py"
 _RANGES = {
     "cpus": ("the number of processors", 1, 32),
     "memory_mib": ("memory in MiB", 128, 256 << 10),
@@ -51,6 +55,8 @@ class Recipe:
     """Repeated as `user` until it succeeds, before the snapshot is taken."""
     bare_packages: Sequence[str] = ()
     """Debian packages that are only unpacked, without what they depend on."""
+    rehearsal: str | None = None
+    """Bash code for a throwaway sandbox. The pages that it touches are fetched first on a cold node."""
 
     def check(self) -> None:
         for name, (words, least, most) in _RANGES.items():
@@ -77,20 +83,45 @@ BUILT_IN = {
             "fonts-dejavu-core",
             "libfreetype6",
             "libqhull-r8.0",
+            "nodejs",
             "python-matplotlib-data",
+            "python3-backcall",
             "python3-cycler",
             "python3-dateutil",
+            "python3-decorator",
+            "python3-jupyter-client",
             "python3-kiwisolver",
+            "python3-matplotlib-inline",
             "python3-numpy",
             "python3-packaging",
             "python3-pandas",
+            "python3-pexpect",
+            "python3-pickleshare",
             "python3-pil",
+            "python3-prompt-toolkit",
+            "python3-psutil",
+            "python3-pygments",
             "python3-pyparsing",
+            "python3-stack-data",
         ),
-        # These would bring SciPy, SymPy and a C++ compiler, a gigabyte that plotting does not use.
-        bare_packages=("python3-contourpy", "python3-fonttools", "python3-matplotlib"),
-        start=f"exec python3 {GUEST_AGENT}/interpreter/__main__.py",
+        # These would bring SciPy, SymPy, a C++ compiler, a debugger and a completer: a gigabyte that
+        # cells do not use, and seconds at the start of each context.
+        bare_packages=(
+            "python3-contourpy",
+            "python3-fonttools",
+            "python3-ipykernel",
+            "python3-ipython",
+            "python3-matplotlib",
+        ),
+        setup=(
+            f"printf '#!/bin/sh\\nexec {_INTERPRETER}\\n' | install -D /dev/stdin {SERVERS_FOLDER}/49999",
+        ),
+        start=f"exec {_INTERPRETER} --preload",
         ready="curl -fsS http://127.0.0.1:49999/health",
+        rehearsal=(
+            "exec 3<>/dev/tcp/127.0.0.1/49999;"
+            r""" printf 'POST /execute HTTP/1.1\r\nContent-Length: 16\r\n\r\n{"code":"1 + 1"}' >&3; cat <&3"""
+        ),
     ),
 }
 
@@ -98,5 +129,5 @@ BUILT_IN = {
 def built_in_digest(name: str) -> str:
     """Changes with the recipe and with the agent, so that an upgraded node builds the template again."""
     return hashlib.sha256(
-        repr((BUILT_IN[name], SUITE, BASE_PACKAGES, PROFILE, agent_digest())).encode()
+        repr((BUILT_IN[name], SUITE, BASE_PACKAGES, PROFILE, POWER_COMMAND, agent_digest())).encode()
     ).hexdigest()[:16]

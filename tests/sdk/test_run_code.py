@@ -7,6 +7,7 @@ import httpx
 import pytest
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 
+from tests.sdk.wheel import WHEEL_NAME, wheel
 from tests.support.service import Service, scratch_folder, seeded_store
 
 # Building the template takes four minutes under emulation.
@@ -79,3 +80,36 @@ def test_the_interpreters_port_needs_a_token(node, sandbox):
     assert (
         httpx.post(f"{node.url}/execute", json={"code": "1"}, headers=route, timeout=120).status_code == 401
     )
+
+
+def test_a_wheel_installed_by_one_cell_is_imported_by_the_next(sandbox):
+    sandbox.files.write(WHEEL_NAME, wheel())
+    assert "Successfully installed" in "".join(sandbox.run_code(f"%pip install ./{WHEEL_NAME}").logs.stdout)
+    assert sandbox.run_code("import tiny\n!tiny").logs.stdout == ["tiny\n"]
+
+
+def test_a_context_has_the_environment_of_a_command(sandbox):
+    def variables(text):
+        return {line for line in text.splitlines() if not line.startswith(("_=", "SHLVL="))}
+
+    expected = variables(sandbox.commands.run("env").stdout)
+    for language, code in (("python", "!env"), ("bash", "env")):
+        assert variables("".join(sandbox.run_code(code, language=language).logs.stdout)) == expected
+
+
+def test_charts_and_javascript_with_debians_versions(sandbox):
+    (bars,) = sandbox.run_code("import pandas\npandas.Series([3], ['a']).plot.bar();").results
+    assert [(bar.label, bar.value) for bar in bars.chart.elements] == [("a", 3)]
+    code = "const { sep } = await import('node:path'); sep"
+    assert sandbox.run_code(code, language="javascript").text == "/"
+
+
+def test_a_context_that_runs_out_of_memory_says_so(sandbox):
+    code = "hoard = []\nwhile True: hoard.append(b'x' * (64 << 20))"
+    assert "ran out of memory" in sandbox.run_code(code, context=sandbox.create_code_context()).error.value
+
+
+def test_the_interpreter_comes_back_after_a_reboot(sandbox):
+    sandbox.pause()
+    sandbox.connect(on_resume="reboot")
+    assert sandbox.run_code("import os; os.environ['OWN']").text == "mine"

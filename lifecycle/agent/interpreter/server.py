@@ -9,21 +9,36 @@ import os
 import select
 import socketserver
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from ..frames import ENVIRONMENT_FILE, Message
-from .contexts import LANGUAGES, Context
+from . import languages
+from .contexts import Context
 
 PORT = 49999
 MAX_CONTEXTS = 64
+MAX_REQUESTS = 1024
 MAX_REQUEST_BYTES = 16 << 20
+
+_STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\nContent-Type: application/x-ndjson\r\n"
+    b"Transfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
+)
 
 
 class Refusal(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def _language(name: str | None) -> str:
+    language = languages.NAMES.get((name or "python").lower())
+    if language is None:
+        raise Refusal(400, f"language {name!r} is not supported; use python, bash or javascript")
+    return language
 
 
 class Contexts:
@@ -44,9 +59,7 @@ class Contexts:
             return [context.describe() for context in self._all.values()]
 
     def create(self, language: str | None, cwd: str | None, *, preload: bool = False) -> Context:
-        language = (language or "python").lower()
-        if language not in LANGUAGES:
-            raise Refusal(400, f"language {language!r} is not supported; use {' or '.join(LANGUAGES)}")
+        language = _language(language)
         cwd = os.path.abspath(os.path.expanduser(cwd or "."))
         if not os.path.isdir(cwd):
             raise Refusal(400, f"cannot work in {cwd}: it is not a directory")
@@ -58,7 +71,7 @@ class Contexts:
             return context
 
     def default(self, language: str | None, *, preload: bool = False) -> Context:
-        language = (language or "python").lower()
+        language = _language(language)
         with self._lock:
             if self._defaults.get(language) not in self._all:
                 self._defaults[language] = self.create(language, None, preload=preload).id
@@ -78,9 +91,13 @@ class Contexts:
 
 class Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
-    daemon_threads = True
     request_queue_size = 128
     contexts: Contexts
+    # Under emulation, starting a thread takes a good part of a short cell's time.
+    _threads = ThreadPoolExecutor(MAX_REQUESTS)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._threads.submit(self.process_request_thread, request, client_address)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -160,25 +177,21 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"0\r\n\r\n")
 
     def _emit(self, line: bytes) -> None:
-        if not self._streaming:
-            self._streaming = True
-            self._start(200, {"Content-Type": "application/x-ndjson", "Transfer-Encoding": "chunked"})
-        self.wfile.write(b"%x\r\n%s\n\r\n" % (len(line) + 1, line))
+        head, self._streaming = b"" if self._streaming else _STREAM_HEAD, True
+        self.wfile.write(b"%s%x\r\n%s\n\r\n" % (head, len(line) + 1, line))
 
     def _client_left(self) -> bool:
         poll = select.poll()
         poll.register(self.connection, select.POLLRDHUP)
         return bool(poll.poll(0))
 
-    def _start(self, status: int, headers: dict[str, str]) -> None:
-        self.send_response_only(status)
-        for name, value in {**headers, "Connection": "close"}.items():
-            self.send_header(name, value)
-        self.end_headers()
-
     def _respond(self, status: int, document: object) -> None:
         body = json.dumps(document).encode()
-        self._start(status, {"Content-Type": "application/json", "Content-Length": str(len(body))})
+        self.send_response_only(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Connection", "close")
+        self.end_headers()
         self.wfile.write(body)
 
 
@@ -186,10 +199,14 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="interpreter", description="Serve run_code on loopback.")
     parser.add_argument("--port", type=int, default=PORT)
     parser.add_argument("--environment-file", default=ENVIRONMENT_FILE)
+    parser.add_argument(
+        "--preload", action="store_true", help="start a Python context and its libraries first"
+    )
     options = parser.parse_args(arguments)
     contexts = Contexts(options.environment_file)
-    # The port opens only once the slow imports are done, so that a template's snapshot holds them.
-    contexts.default("python", preload=True).wait_until_ready()
+    if options.preload:
+        # The port opens only once the slow imports are done, so that a template's snapshot holds them.
+        contexts.default("python", preload=True).wait_until_ready()
     with Server(("127.0.0.1", options.port), Handler) as server:
         server.contexts = contexts
         while True:

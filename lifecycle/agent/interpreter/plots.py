@@ -1,0 +1,49 @@
+"""Making Matplotlib's figures into results, once a cell has imported it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from typing import Any
+
+from IPython.display import display
+
+from .results import is_a
+
+_INLINE = "module://matplotlib_inline.backend_inline"
+
+
+class _BeforePyplot:
+    """Chooses the inline backend. Jupyter sets MPLBACKEND, which breaks child processes that lack it."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "matplotlib.pyplot":
+            sys.modules["matplotlib"].rcParams["backend"] = _INLINE
+
+
+def capture(shell: Any) -> None:
+    finder: Any = _BeforePyplot()
+    sys.meta_path.insert(0, finder)
+    shell.events.register("post_run_cell", _show_agg_figures)
+
+
+def _show_agg_figures(*_: object) -> None:
+    """Scripts for servers begin with `matplotlib.use("Agg")`, and their figures are results too."""
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot is not None and pyplot.get_fignums() and pyplot.get_backend().lower() == "agg":
+        display(*map(pyplot.figure, pyplot.get_fignums()))
+        pyplot.close("all")
+
+
+def mark_shown(value: object) -> None:
+    """A figure that is the cell's own result would come a second time, as one that was left open."""
+    if is_a(value, "matplotlib.figure", "Figure") and "matplotlib.pyplot" in sys.modules:
+        sys.modules["matplotlib.pyplot"].close(value)
+
+
+def warm_up() -> None:
+    with contextlib.suppress(ImportError):
+        pyplot = importlib.import_module("matplotlib.pyplot")
+        pyplot.plot([0, 1])
+        pyplot.show()
