@@ -80,10 +80,18 @@ class Host:
         return self._launch(shape_of(info), namespace, server, lambda new: how(new, self.store, server, info))
 
     def boot(
-        self, kernel: Path, initrd: Path, disk: Path, shape: Shape, namespace: str | None = None
+        self,
+        kernel: Path,
+        initrd: Path,
+        disk: Path,
+        shape: Shape,
+        namespace: str | None = None,
+        kernel_options: str = "",
     ) -> Machine:
         """Boots a copy of a local disk. Its first checkpoint has no parent."""
-        return self._launch(shape, namespace, None, lambda new: new.boot(self.store, kernel, initrd, disk))
+        return self._launch(
+            shape, namespace, None, lambda new: new.boot(self.store, kernel, initrd, disk, kernel_options)
+        )
 
     def scratch(self) -> "tempfile.TemporaryDirectory[str]":
         """A temporary folder that goes at the next start if the service is killed."""

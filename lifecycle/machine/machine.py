@@ -131,7 +131,9 @@ class Machine:
         files = self._open(store, server, info, ["disk"], ["disk"], list(BOOT_IMAGES), resuming=False)
         self._boot(files["kernel"], files["initrd"])
 
-    def boot(self, store: "Store | None", kernel: Path, initrd: Path, disk: Path) -> None:
+    def boot(
+        self, store: "Store | None", kernel: Path, initrd: Path, disk: Path, kernel_options: str = ""
+    ) -> None:
         """Boots a copy of a disk that no snapshot holds."""
         self._store = store
         self._plain.append("disk")
@@ -139,7 +141,7 @@ class Machine:
         copies = [shutil.copyfile(path, self._unsaved.new_path()) for path in (kernel, initrd)]
         for name, copy in zip(BOOT_IMAGES, copies, strict=True):
             self._unsaved.add(name, copy)
-        self._boot(*copies)
+        self._boot(copies[0], copies[1], kernel_options)
 
     def freeze(self) -> None:
         """Stops the guest at once. A signal does it, since a VMM that waits for a page answers no request."""
@@ -279,12 +281,12 @@ class Machine:
             self._vm.link(name, self._view.path(name))
         return {name: self._view.path(name) for name in read}
 
-    def _boot(self, kernel: Path, initrd: Path) -> None:
+    def _boot(self, kernel: Path, initrd: Path, kernel_options: str = "") -> None:
         if self._driver.writes_memory:
             self._plain.append("mem")
             with (self._vm.images / "mem").open("wb") as memory:
                 memory.truncate(self.shape.memory_mib << 20)
-        self._vm.boot(kernel, initrd)
+        self._vm.boot(kernel, initrd, kernel_options)
 
     def _cut(self, stay_frozen: bool) -> tuple["Frozen | None", float]:
         # No new Diff is cut until the earlier ones are one file, so failures cannot pile them up.

@@ -14,7 +14,7 @@ from lifecycle.images.interpreter import python_tarball
 from lifecycle.images.kernel import debian_kernel, own_kernel
 from lifecycle.images.programs import Progress
 from lifecycle.machine import Host, Machine
-from lifecycle.templates.recipe import POWER_COMMAND, PROFILE, Recipe, TemplateError
+from lifecycle.templates.recipe import KERNEL_OPTIONS, POWER_COMMAND, PROFILE, Recipe, TemplateError
 from lifecycle.vmm import Shape
 from snapstore.errors import InvalidInput
 
@@ -22,6 +22,8 @@ BOOT_TIMEOUT_S = 300
 SETUP_TIMEOUT_S = 3600
 READY_TIMEOUT_S = 600
 MODULES_NEED_DISK_MIB = 1024
+MAX_ZEROED_MEMORY_MIB = 8192
+"""A guest that zeroes what it frees has less to save, but it writes all of its memory as it boots."""
 _LAST_WORDS = 2000
 
 
@@ -72,7 +74,8 @@ def _boot(host: Host, recipe: Recipe, namespace: str | None, progress: Progress)
         write_agent_initrd(Path(scratch, "initrd"), kernel)
         progress("Booting")
         shape = Shape(recipe.cpus, recipe.memory_mib)
-        return host.boot(kernel.image, Path(scratch, "initrd"), disk, shape, namespace)
+        options = KERNEL_OPTIONS if recipe.memory_mib <= MAX_ZEROED_MEMORY_MIB else ""
+        return host.boot(kernel.image, Path(scratch, "initrd"), disk, shape, namespace, options)
 
 
 def _talk(machine: Machine, settings: Settings, work: Callable[[Channel], Awaitable[None]]) -> None:

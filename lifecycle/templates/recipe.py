@@ -25,6 +25,7 @@ unset script
 """Takes the place of Debian's /etc/profile."""
 POWER_COMMAND = '#!/bin/sh\nexec /run/snapbox/busybox {} -f "$@"\n'
 """`reboot` and its kin. There is no init system to ask, so they sync and then tell the kernel."""
+KERNEL_OPTIONS = "init_on_free=1"
 _INTERPRETER = f"python3 {GUEST_AGENT}/interpreter/__main__.py"
 _RANGES = {
     "cpus": ("the number of processors", 1, 32),
@@ -129,5 +130,7 @@ BUILT_IN = {
 def built_in_digest(name: str) -> str:
     """Changes with the recipe and with the agent, so that an upgraded node builds the template again."""
     return hashlib.sha256(
-        repr((BUILT_IN[name], SUITE, BASE_PACKAGES, PROFILE, POWER_COMMAND, agent_digest())).encode()
+        repr(
+            (BUILT_IN[name], SUITE, BASE_PACKAGES, PROFILE, POWER_COMMAND, KERNEL_OPTIONS, agent_digest())
+        ).encode()
     ).hexdigest()[:16]

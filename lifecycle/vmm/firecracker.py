@@ -103,13 +103,14 @@ class FirecrackerVm(Vm):
         bind(path, self.images / name)
         self._linked.add(name)
 
-    def boot(self, kernel: Path, initrd: Path) -> None:
+    def boot(self, kernel: Path, initrd: Path, kernel_options: str = "") -> None:
         self._put_in_jail("kernel", elf_kernel(kernel).read_bytes())
         self._put_in_jail("initrd", initrd.read_bytes())
         cpus, memory_mib = self._shape
+        line = f"{_BOOT_LINE} {kernel_options}".strip()
         settings: dict[str, dict[str, object]] = {
             "/machine-config": {"vcpu_count": cpus, "mem_size_mib": memory_mib, "track_dirty_pages": True},
-            "/boot-source": {"kernel_image_path": "kernel", "initrd_path": "initrd", "boot_args": _BOOT_LINE},
+            "/boot-source": {"kernel_image_path": "kernel", "initrd_path": "initrd", "boot_args": line},
             "/drives/disk": {
                 "drive_id": "disk",
                 "path_on_host": "images/disk",

@@ -54,7 +54,7 @@ class Vm(ABC):
         """Makes a file that lies elsewhere appear in `images`."""
 
     @abstractmethod
-    def boot(self, kernel: Path, initrd: Path) -> None:
+    def boot(self, kernel: Path, initrd: Path, kernel_options: str = "") -> None:
         """Starts the guest from its disk. Needs `mem`, all zeros, only if the driver `writes_memory`."""
 
     @abstractmethod

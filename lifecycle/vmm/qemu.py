@@ -56,10 +56,10 @@ class QemuVm(Vm):
     def link(self, name: str, path: Path) -> None:
         (self.images / name).symlink_to(path)
 
-    def boot(self, kernel: Path, initrd: Path) -> None:
+    def boot(self, kernel: Path, initrd: Path, kernel_options: str = "") -> None:
         # Left to calibrate its clock under emulation, the kernel often hangs.
         clock = f"tsc_early_khz={processor.clock_khz()} tsc=reliable no_timer_check"
-        line = f"console=ttyS0 quiet reboot=t panic=-1 mitigations=off {clock}"
+        line = f"console=ttyS0 quiet reboot=t panic=-1 mitigations=off {clock} {kernel_options}"
         self._start(["-kernel", str(kernel.absolute()), "-initrd", str(initrd.absolute()), "-append", line])
 
     def load(self, state: bytes) -> None:

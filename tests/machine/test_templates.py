@@ -56,6 +56,19 @@ def test_base_has_its_tools_and_a_user_with_sudo(host, base):
     assert lines[:3] == ["user", "root", "42"] and lines[3].startswith("git") and lines[4].startswith("curl")
 
 
+def test_memory_that_a_guest_has_freed_is_not_stored(host, base):
+    with Guest(host.start(base)) as guest:
+        guest.run("head -c 16M /dev/urandom >/dev/shm/noise; rm /dev/shm/noise")
+        assert guest.checkpoint("freed").new_bytes < 4 << 20
+
+
+def test_a_damaged_record_hides_no_other_template_and_can_be_deleted(host, templates, base):
+    host.store.records.put("templates/broken", b"{", expect=None)
+    assert "base" in [template.name for template in templates.list()]
+    templates.delete("broken")
+    assert host.store.records.get("templates/broken") is None
+
+
 def test_a_built_in_template_is_built_again_only_where_it_does_not_load(
     host, templates, tarball, monkeypatch
 ):

@@ -32,12 +32,12 @@ def test_streaming_output_loses_and_repeats_no_byte_across_checkpoints(node, san
 def test_an_upload_carries_on_across_a_checkpoint(node, sandbox):
     def pieces():
         yield b"a" * 500_000
-        eventually(lambda: sandbox.files.exists("upload"))
+        eventually(lambda: sandbox.files.exists("incoming"))  # The folder is made as the upload begins.
         node.client.checkpoint(sandbox.sandbox_id)
         yield b"b" * 500_000
 
-    sandbox.files.write("upload", pieces())
-    assert sandbox.files.read("upload") == "a" * 500_000 + "b" * 500_000
+    sandbox.files.write("incoming/upload", pieces())
+    assert sandbox.files.read("incoming/upload") == "a" * 500_000 + "b" * 500_000
 
 
 def test_a_resume_sets_the_clock_and_keeps_commands_and_watchers(sandbox, folder):
