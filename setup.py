@@ -1,3 +1,3 @@
 from setuptools import setup
 
-setup(cffi_modules=["native/build.py:pages", "native/build.py:faults"])
+setup(cffi_modules=["native/build.py:extension"])

@@ -10,6 +10,7 @@ from functools import partial
 from snapstore.backends.objects import decoded
 from snapstore.errors import Damaged
 from snapstore.formats.branch import Branch
+from snapstore.formats.bundle import BundleIndex
 from snapstore.formats.collection import Catalogue, Marker, State, decode_pin
 from snapstore.formats.config import Config
 from snapstore.formats.envelope import Sealer
@@ -18,8 +19,10 @@ from snapstore.formats.hint import decode_hint
 from snapstore.formats.names import unquote
 from snapstore.formats.snapshot import Manifest, decode_snapshot
 from snapstore.formats.table import Table
-from snapstore.kernel.locations import set_bits
+from snapstore.kernel.buffers import filled
+from snapstore.kernel.locations import count_up, set_bits
 from snapstore.kernel.packs import PackNumbers
+from snapstore.kernel.reader import Data, Fetched
 from snapstore.local.spool import Staged
 
 ID = "1" * 32
@@ -46,6 +49,20 @@ def runs(body):
     assert numbers.decode(numbers.encode(locations), body[0], allow_unchanged=True) == locations
 
 
+def frame(body):
+    codec = FrameCodec(Sealer(), "data")
+    if codec.open(0, codec.close(0, body), 1) is None:
+        raise ValueError("it is no frame")
+
+
+def bundle(body):
+    index = BundleIndex(PackNumbers(), 100, body)
+    data = Data(FrameCodec(Sealer(), "data").seal, None, index.slots, index.offsets)
+    slots = count_up(0, len(index.originals))
+    data.read(slots, filled(len(slots)), bytearray(4096), False, Fetched(100, body))
+    assert len(slots) == len(index.originals)
+
+
 DECODERS = {
     "snapshots": snapshot,
     "packs": table,
@@ -58,7 +75,8 @@ DECODERS = {
     "pending": Marker.decode,
     "entry": Staged.decode,
     "runs": runs,
-    "frame": lambda body: FrameCodec(Sealer(), "data").decode(0, body, 1),
+    "frame": frame,
+    "bundles": bundle,
     "envelope": partial(Sealer().open, "name"),
     "name": lambda body: unquote(body.decode()),
 }
@@ -77,8 +95,12 @@ def seeds(store):
     """Yield an input for each object of a plain directory store."""
     for path in sorted(path for path in store.rglob("*") if path.is_file()):
         name = str(path.relative_to(store))
-        if (kind := name.split("/")[0]) in DECODERS:
-            yield bytes([list(DECODERS).index(kind)]) + Sealer().open(name, path.read_bytes())
+        if (kind := name.split("/")[0]) in DECODERS and kind != "bundles":
+            body = Sealer().open(name, path.read_bytes())
+            yield bytes([list(DECODERS).index(kind)]) + body
+            for named in decode_hint(body).bundles if kind == "hints" else ():
+                index = Sealer().open(named.name, (store / named.name).read_bytes()[: named.ends[0]])
+                yield bytes([list(DECODERS).index("bundles")]) + index
 
 
 if __name__ == "__main__":

@@ -1,26 +1,38 @@
-"""cffi builders. `python native/build.py NAME...` rebuilds extensions in a checkout."""
+"""The cffi builder of `snapstore._native`. `python native/build.py` rebuilds it in a checkout."""
 
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
 from cffi import FFI
 
 HERE = Path(__file__).parent
-FLAGS = ["-O3", "-std=gnu11", "-Wall", "-Wextra", "-Wno-psabi"]
+FOLDERS = ["pages", "read", "serve"]
+"""Each uses only those before it. Its header, which has the folder's name, is also its cffi declaration."""
+FLAGS = ["-O3", "-std=gnu11", "-Wall", "-Wextra", "-Wno-psabi", "-D_FILE_OFFSET_BITS=64", "-pthread"]
 
-SLOW_CALLS = [
-    "hash_pages",
-    "ids_assign",
-    "decode_frame",
-    "unpack",
-    "read_pages",
-    "write_pages",
-    "start_writeback",
-]
+CALLBACKS = """
+extern "Python" {
+    int open_frame_in_python(const ps_seal *, uint32_t, const uint8_t *, size_t, uint8_t *, size_t);
+    void fuse_started(void);
+    int fuse_lookup(uint64_t, const char *, ps_attributes *);
+    int fuse_attributes(uint64_t, int, ps_attributes *);
+    int fuse_entry(uint64_t, uint64_t, char *, ps_attributes *);
+    int fuse_open(uint64_t, int, ps_file **);
+    void fuse_closed(uint64_t);
+    void fuse_parked(uint64_t, ps_request *, int);
+}
+"""
+
 # cffi gives up the GIL around every call. For a short one, getting it back takes far longer than the call.
+# A call that may wait for a disk, or for a thread that may need the GIL, must be listed here.
+SLOW_CALLS = """
+    hash_pages ids_assign read_pages write_pages start_writeback
+    open_frame data_read data_absent reader_read image_read decoded_expire
+    overlay_close overlay_freeze overlay_fold layer_runs file_serve faults_run
+    fuse_mount fuse_run fuse_unmount fuse_forget fuse_retry fuse_fail
+""".split()  # noqa: SIM905
 IS_SLOW = " || ".join(f'!strcmp(__func__, "_cffi_f_ps_{name}")' for name in SLOW_CALLS)
 KEEP_GIL = f"""
 #undef Py_BEGIN_ALLOW_THREADS
@@ -30,38 +42,30 @@ KEEP_GIL = f"""
 """
 
 
-def builder(module: str, folder: str, preamble: str = "") -> FFI:
-    """Describe the extension made of one folder, whose `api.h` is also its cffi declaration."""
-    source = Path(os.path.relpath(HERE / folder))
-    lines = (source / "api.h").read_text().splitlines()
+def extension() -> FFI:
+    top = Path(os.path.relpath(HERE))
     ffi = FFI()
-    ffi.cdef("\n".join(line for line in lines if not line.startswith("#")))
+    for folder in FOLDERS:
+        lines = (top / folder / f"{folder}.h").read_text().splitlines()
+        ffi.cdef("\n".join(line for line in lines if not line.startswith("#")))
+    ffi.cdef(CALLBACKS)
     ffi.set_source(
-        module,
-        f'#include "api.h"\n{preamble}',
-        sources=sorted(str(path) for path in source.glob("*.c")),
-        depends=sorted(str(path) for path in source.glob("*.h")),
-        include_dirs=[str(source)],
+        "snapstore._native",
+        f'#include "serve/serve.h"\n{KEEP_GIL}',
+        sources=sorted(map(str, top.glob("*/*.c"))),
+        depends=sorted(map(str, top.glob("*/*.h"))),
+        include_dirs=[str(top)],
+        libraries=["dl", "pthread"],
         extra_compile_args=FLAGS,
     )
     return ffi
 
 
-def pages() -> FFI:
-    return builder("snapstore._native", "pages", KEEP_GIL)
-
-
-def faults() -> FFI:
-    return builder("snapstore._faults", "faults")
-
-
 if __name__ == "__main__":
     package = HERE.resolve().parent / "snapstore"
-    for name in sys.argv[1:] or ["pages", "faults"]:
-        with tempfile.TemporaryDirectory(dir=package.parent, prefix=".build-") as scratch:
-            # cffi compiles from inside `tmpdir`, so relative source paths must hold there too.
-            shutil.copytree(HERE, Path(scratch, "native"))
-            os.chdir(package.parent)
-            built = Path({"pages": pages, "faults": faults}[name]().compile(tmpdir=scratch))
-            # Under the name that pip gives it, so that neither build hides the other.
-            built.replace(package / f"{built.name.partition('.')[0]}.abi3.so")
+    with tempfile.TemporaryDirectory(dir=package.parent, prefix=".build-") as scratch:
+        # cffi compiles from inside `tmpdir`, so relative source paths must hold there too.
+        shutil.copytree(HERE, Path(scratch, "native"))
+        os.chdir(package.parent)
+        # Under the name that pip gives it, so that neither build hides the other.
+        Path(extension().compile(tmpdir=scratch)).replace(package / "_native.abi3.so")

@@ -45,7 +45,8 @@ from snapstore.settings import expand, settle
 if TYPE_CHECKING:
     from snapstore.backends.protocol import Backend
     from snapstore.bench import Benched
-    from snapstore.read.snapshot import Snapshot, View
+    from snapstore.read.snapshot import Snapshot
+    from snapstore.read.view import Expect, View
 
 
 class Store:
@@ -157,11 +158,17 @@ class Store:
 
         return flush(node, branch)
 
-    def open(self, rev: str) -> Snapshot:
-        """Pin a snapshot and read it lazily."""
+    def open(self, rev: str, *, expect: Expect = "little") -> Snapshot:
+        """Pin a snapshot and read it lazily.
+
+        If you `expect` to read many "pages", or to prefetch its "working set", say so: it then starts
+        those requests while it checks the pin.
+        """
         from snapstore.read.snapshot import Snapshot
 
-        return Snapshot(self._view(rev))
+        if expect not in ("little", "pages", "working set"):
+            raise InvalidInput(f'expect is "little", "pages" or "working set", not {expect!r}')
+        return Snapshot(self._view(rev, expect))
 
     def restore(
         self,
@@ -177,7 +184,7 @@ class Store:
         if bool(files) == (into is not None):
             raise InvalidInput("restore needs either files for some images or a folder for all")
         started = time.perf_counter()
-        with closing(self._view(rev)) as view:
+        with closing(self._view(rev, "pages")) as view:
             paths = {name: expand(path) for name, path in (files or {}).items()}
             if into is not None:
                 try:
@@ -250,7 +257,7 @@ class Store:
     def diff(self, old: str, new: str) -> dict[str, ImageDiff]:
         """Return, by image, the pages that differ. It reads no page's content."""
         from snapstore.read.compare import diff
-        from snapstore.read.snapshot import View
+        from snapstore.read.view import View
 
         with closing(self._view(old)) as before, closing(View(before.node, new, before.pages)) as after:
             return diff(before, after)
@@ -422,10 +429,13 @@ class Store:
                 other._settings = other._settings._replace(key=None)
         return other
 
-    def _view(self, rev: str) -> View:
-        from snapstore.read.snapshot import View
+    def _view(self, rev: str, expect: Expect = "little") -> View:
+        from snapstore.read.early import Early
+        from snapstore.read.view import View
 
-        return View(self._connect(), rev)
+        first = self._node is None and self.backend.remote
+        early = Early(self.backend, self._host, self._settings.spool, rev) if first else None
+        return View(self._connect(), rev, None, expect, early)
 
     def _flush_first(self, branch: str) -> None:
         for flushed in self.flush(branch):

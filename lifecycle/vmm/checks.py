@@ -34,7 +34,7 @@ def host_checks(firecracker: str | os.PathLike[str] | None = None) -> list[Check
             "fuse",
             not problem,
             problem or "memory and disks are served lazily",
-            "install fuse3 and snapstore[mount]; until then guests run on whole copies" if problem else "",
+            "install fuse3; until then guests run on whole copies" if problem else "",
         ),
         _program("mmdebstrap", "mmdebstrap", "builds templates from packages"),
         _keyring(),

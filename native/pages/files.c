@@ -42,13 +42,13 @@ static int write_parts(int fd, struct iovec *parts, int count, uint64_t offset) 
     return 0;
 }
 
-int ps_write_pages(const int *fds, const uint64_t *sizes, const uint64_t *targets, size_t count,
-                   const uint8_t *pages) {
+int ps_write_pages(const int *fds, const uint64_t *sizes, const uint64_t *locations, const uint64_t *targets,
+                   size_t count, const uint8_t *pages) {
     uint64_t *sorted = malloc((2 * count + 1) * sizeof *sorted);
     if (!sorted) return ENOMEM;
     uint64_t *sources = sorted + count;
     memcpy(sorted, targets, count * sizeof *sorted);
-    ps_count_up(sources, count, 0);
+    for (size_t i = 0; i < count; i++) sources[i] = i ? sources[i - 1] + (locations[i] != locations[i - 1]) : 0;
     int error = ps_sort(sorted, sources, count) ? ENOMEM : 0;
     for (size_t i = 0, run; i < count && !error; i += run) {
         uint64_t file = sorted[i] >> FILE_SHIFT, offset = sorted[i] % (1ull << FILE_SHIFT) * PS_PAGE;

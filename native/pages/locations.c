@@ -73,7 +73,7 @@ int64_t ps_put(uint64_t *values, const uint64_t *indexes, size_t count, uint64_t
     return change;
 }
 
-void ps_overlay(uint64_t *over, const uint64_t *under, size_t count) {
+void ps_fill_unchanged(uint64_t *over, const uint64_t *under, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (over[i] == PS_UNCHANGED) over[i] = under[i];
 }
@@ -102,6 +102,38 @@ size_t ps_stretches(const uint64_t *numbers, size_t count, uint64_t *out) {
             out[2 * written++ + 1] = 1;
         }
     }
+    return written;
+}
+
+int ps_from_stretches(const uint32_t *pairs, size_t count, uint64_t limit, uint64_t *out) {
+    for (uint64_t i = 0, end = 0; i < count; i++) {
+        uint64_t first = pairs[2 * i], length = pairs[2 * i + 1];
+        if (first < end || first + length > limit) return PS_MALFORMED;
+        ps_count_up(out, length, first);
+        out += length;
+        end = first + length;
+    }
+    return 0;
+}
+
+size_t ps_keep_unflagged(uint64_t *values, const uint64_t *flags, size_t count) {
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++)
+        if (!flags[i]) values[kept++] = values[i];
+    return kept;
+}
+
+void ps_count_packs(const uint64_t *locations, size_t count, uint64_t *counts) {
+    for (size_t i = 0, run; i < count; i += run) {
+        for (run = 1; i + run < count && pack_of(locations[i + run]) == pack_of(locations[i]);) run++;
+        counts[pack_of(locations[i])] += run;
+    }
+}
+
+size_t ps_in_packs(const uint64_t *locations, size_t count, const uint8_t *chosen, uint64_t first, uint64_t *out) {
+    size_t written = 0;
+    for (size_t i = 0; i < count; i++)
+        if (chosen[pack_of(locations[i])]) out[written++] = first + i;
     return written;
 }
 

@@ -1,8 +1,6 @@
 /* Where a pack's slots lie among its frames. */
 #include "location.h"
 
-#define DEAD UINT32_MAX
-
 static int bit(const uint8_t *bits, size_t index) { return bits[index / 8] >> index % 8 & 1; }
 
 int ps_table_expand(const uint8_t *live, size_t slots, const uint8_t *frame_pages, size_t frames,
@@ -10,7 +8,7 @@ int ps_table_expand(const uint8_t *live, size_t slots, const uint8_t *frame_page
     size_t frame = 0, index = 0, taken = 0;
     for (size_t slot = 0; slot < slots; slot++) {
         if (!bit(live, slot)) {
-            places[slot] = DEAD;
+            places[slot] = DEAD_PLACE;
             memset(ids + slot * PS_ID, 0, PS_ID);
             continue;
         }
@@ -41,18 +39,10 @@ int64_t ps_plan_frames(const uint32_t *places, size_t slots, const uint64_t *loc
     int64_t written = 0;
     for (size_t i = 0; i < count; i++) {
         size_t slot = slot_of(locations[i]);
-        if (slot >= slots || places[slot] == DEAD) return PS_MALFORMED;
+        if (slot >= slots || places[slot] == DEAD_PLACE) return PS_MALFORMED;
         uint64_t frame = places[slot] / PS_FRAME_PAGES;
         if (!written || frames[written - 1] != frame) frames[written++] = frame;
         ends[written - 1] = i + 1;
     }
     return written;
-}
-
-void ps_pick(const uint8_t *frame, const uint32_t *places, const uint64_t *locations, size_t count,
-             const uint64_t *targets, uint8_t *out) {
-    for (size_t i = 0; i < count; i++) {
-        size_t index = places[slot_of(locations[i])] % PS_FRAME_PAGES;
-        memcpy(out + targets[i] * PS_PAGE, frame + index * PS_PAGE, PS_PAGE);
-    }
 }

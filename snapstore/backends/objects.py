@@ -75,6 +75,15 @@ class Objects:
         except NotFound:
             return None
 
+    def stored(self, name: str) -> bytes | None:
+        """As `fetch`, without the version, which a directory has to compute."""
+        if self.backend.remote:
+            return found[0] if (found := self.fetch(name)) else None
+        try:
+            return self.backend.get(name, 0, MAX_OBJECT_BYTES)
+        except NotFound:
+            return None
+
     def open(self, name: str, decode: Callable[[bytes], _T], stored: bytes) -> _T:
         return decoded(name, decode, self.sealer.open(name, stored))
 

@@ -5,15 +5,13 @@ import contextlib
 import logging
 import math
 import os
-import resource
 import select
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 
 from snapstore.cli.arguments import UsageError, label, named_path, path, unique
-from snapstore.cli.context import Context
+from snapstore.cli.context import Context, printable
 from snapstore.serving import host
 from snapstore.serving.source import DEADLINE_S
 from snapstore.units import format_size
@@ -30,7 +28,7 @@ def configure_mount(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", metavar="DIR", type=path, help="an empty or new directory")
     parser.add_argument("--writable", action="store_true", help="take writes in a local copy-on-write layer")
     parser.add_argument("--save", metavar="BRANCH", help="at unmount, save the writes to this branch")
-    _add_deadline(parser, "a read fails with EIO")
+    _add_fetching(parser, "a read fails with EIO")
 
 
 def run_mount(args: argparse.Namespace, context: Context) -> None:
@@ -53,6 +51,7 @@ def run_mount(args: argparse.Namespace, context: Context) -> None:
             writable=args.writable,
             options=context.options,
             deadline_s=args.deadline,
+            fill=args.fill,
         )
         try:
             with mount:
@@ -80,28 +79,33 @@ def configure_serve_memory(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "examples:\n  snapstore serve-memory vm1 --socket /run/vm1/memory.sock"
     parser.add_argument("rev", metavar="REV", help="the snapshot to serve")
     parser.add_argument("--socket", metavar="PATH", type=path, required=True, help="where to listen")
-    _add_deadline(parser, "its VM is killed")
+    _add_fetching(parser, "its VM is killed")
 
 
 def run_serve_memory(args: argparse.Namespace, context: Context) -> None:
+    from snapstore.serving import lifetime
     from snapstore.serving.memory import MemoryServer
 
     _log_to_stderr()
     # Only a warning: it is Firecracker that creates the userfaultfd, perhaps with other rights.
     if problem := host.userfaultfd_problem():
         context.note(f"snapstore: warning: {problem}")
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # A missed page waits out this interval whenever prefetch is busy in Python.
-    sys.setswitchinterval(0.0005)
-    with (
-        context.store.open(args.rev) as snapshot,
-        _stop_signals() as stop,
-        MemoryServer(snapshot, args.socket, deadline_s=args.deadline) as server,
-    ):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        context.report({"id": snapshot.id, "socket": args.socket}, f"Serving {snapshot.id} on {args.socket}")
-        select.select([stop], [], [])
+    lifetime.prepare()
+    with contextlib.ExitStack() as serving:
+        snapshot = serving.enter_context(context.store.open(args.rev, expect="working set"))
+        with _stop_signals() as stop:
+            server = serving.enter_context(
+                MemoryServer(snapshot, args.socket, deadline_s=args.deadline, fill=args.fill)
+            )
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            context.report(
+                {"id": snapshot.id, "socket": args.socket}, f"Serving {snapshot.id} on {args.socket}"
+            )
+            select.select([stop], [], [])
+            if not lifetime.leave(serving.pop_all().close, context.store.location):
+                os._exit(0)  # Threads are still waiting on the store.
+            # Reads that nobody needs any more would hold up the exit.
+            context.store.backend.close()
 
 
 def configure_capture(parser: argparse.ArgumentParser) -> None:
@@ -152,7 +156,13 @@ def run_capture(args: argparse.Namespace, context: Context) -> None:
     )
 
 
-def _add_deadline(parser: argparse.ArgumentParser, outcome: str) -> None:
+def _add_fetching(parser: argparse.ArgumentParser, outcome: str) -> None:
+    parser.add_argument(
+        "--no-fill",
+        dest="fill",
+        action="store_false",
+        help="fetch only the working set and what is read, and not the rest behind them",
+    )
     parser.add_argument(
         "--deadline",
         metavar="SECONDS",
@@ -169,9 +179,14 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
+class _Printable(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"snapstore: {printable(record.message)}"
+
+
 def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("snapstore: %(message)s"))
+    handler.setFormatter(_Printable())
     log = logging.getLogger("snapstore.serving")
     log.handlers = [handler]
     log.propagate = False

@@ -50,6 +50,7 @@ def _doubled(plan: Plan) -> dict[str, dict[str, int]]:
 def _forecast(node: Node, plan: Plan) -> Collected:
     scratch = _scratch(node)
     freed = sum(map(plan.objects.size, plan.deleted)) + sum(plan.thinned.values()) + sum(scratch.values())
+    freed += sum(plan.unwanted_bundles().values())
     leftovers = len(scratch) + len(plan.lapsed_pins) + sum(len(data) - 1 for data in _doubled(plan).values())
     return Collected(True, len(plan.snapshots), len(plan.deleted), len(plan.thinned), leftovers, freed)
 
@@ -69,10 +70,10 @@ def _carry_out(node: Node, plan: Plan, state: State, patience_s: float) -> Colle
         for name, _ in node.objects.listed(names.CATALOGUES)
         if name != current and name[: len(newest)] <= newest
     ]
-    node.objects.each(node.backend.delete, [*stale, *plan.unwanted_hints()])
-    return done._replace(
-        leftovers=done.leftovers + len(leftovers), freed_bytes=done.freed_bytes + sum(leftovers.values())
-    )
+    bundles = plan.unwanted_bundles()
+    node.objects.each(node.backend.delete, [*stale, *plan.unwanted_hints(), *bundles])
+    freed_bytes = done.freed_bytes + sum(leftovers.values()) + sum(bundles.values())
+    return done._replace(leftovers=done.leftovers + len(leftovers), freed_bytes=freed_bytes)
 
 
 def _same_round(state: State, other: State) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 
 from snapstore.collect.survey import list_packs, retained_by_branches
 from snapstore.errors import Damaged
@@ -11,6 +12,7 @@ from snapstore.formats.snapshot import Link, Manifest
 from snapstore.formats.table import Table
 from snapstore.kernel.locations import set_bits
 from snapstore.limits import ID_BYTES
+from snapstore.read.hints import read_hint
 from snapstore.read.marks import Marks
 from snapstore.read.pages import Pages
 from snapstore.refs.node import Node
@@ -78,11 +80,14 @@ class Plan:
         # Objects, then markers, then what holds them: a writer that is listed and no longer pending
         # has committed, and is seen. A mistake here costs only time, since all is checked again.
         self._hints = [found.name for found in node.objects.listed(names.HINTS)]
+        self._bundles = dict(node.objects.listed(names.BUNDLES))
         listed = node.snapshots.ids()
         self.objects = list_packs(node)
         pending = set(node.handshake.markers())
         retained = retained_by_branches(node)
         pinned, self.lapsed_pins = node.pins.pinned()
+        self._pinned = pinned
+        self._node = node
 
         self.reach = reach = Reach(node)
         reach.load({*listed, *retained})
@@ -103,10 +108,25 @@ class Plan:
         """The bytes that thinning would free, by pack."""
 
     def unwanted_hints(self) -> list[str]:
-        wanted = {
-            hint for manifest in self.reach.kept.values() for hint in (manifest.link.id, *manifest.hints)
-        }
+        wanted = self._hint_holders()
         return [name for name in self._hints if names.id_in(name) not in wanted]
+
+    def unwanted_bundles(self) -> dict[str, int]:
+        """Return the sizes of those that no wanted hint names.
+
+        A bundle's writer pins its snapshot until the hint is written. Hints are listed after the pins, so
+        either the pin or the hint is seen.
+        """
+        node, wanted = self._node, self._hint_holders()
+        loose = {name: size for name, size in self._bundles.items() if names.id_in(name) not in self._pinned}
+        listed = {names.id_in(found.name) for found in node.objects.listed(names.HINTS)} if loose else set()
+        for hint in node.objects.each(partial(read_hint, node), sorted(wanted & listed)):
+            for bundle in hint.bundles if hint else ():
+                loose.pop(bundle.name, None)
+        return loose
+
+    def _hint_holders(self) -> set[str]:
+        return {hint for manifest in self.reach.kept.values() for hint in (manifest.link.id, *manifest.hints)}
 
 
 def _waste_bytes(table: Table, needed: int) -> int:

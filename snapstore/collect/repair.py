@@ -15,7 +15,8 @@ from snapstore.formats.snapshot import Manifest, decode_snapshot
 from snapstore.formats.table import Table
 from snapstore.kernel.buffers import Bytes, filled
 from snapstore.kernel.dedup import IdTable
-from snapstore.kernel.locations import FIRST_STORED, PACK_SHIFT, UNKNOWN, set_bits
+from snapstore.kernel.locations import FIRST_STORED, PACK_SHIFT, UNKNOWN, set_bits, words
+from snapstore.kernel.reader import Fetched
 from snapstore.limits import ID_BYTES, PAGE
 from snapstore.read.marks import Marks
 from snapstore.read.packs import Packs
@@ -85,12 +86,10 @@ def _from_cache(cached: Packs, current: Table) -> Iterator[tuple[int, Bytes]]:
     # The cache may know the pack only as it was before a thinning; its slots mean the same.
     for table in filter(None, (current, cached.cached_table(current.pack))):
         slots, start = set_bits(table.live), 0
-        found = cached.cached_frames(table, range(len(table.frame_pages)))
-        for frame, count in enumerate(table.frame_pages):
-            with suppress(Damaged, KeyError):
-                yield from _by_slot(
-                    slots[start : start + count], cached.codec(table).decode(frame, found[frame], count)
-                )
+        held = Fetched(0, cached.cache.read(table.data_name) if cached.cache else b"")
+        frames = cached.open_frames(table, range(len(table.frame_pages)), held)
+        for count, frame in zip(table.frame_pages, frames, strict=True):
+            yield from _by_slot(slots[start : start + count], frame) if frame else ()
             start += count
 
 
@@ -107,7 +106,7 @@ def _from_other_packs(store: Pages, table: Table, slots: list[int], packs: list[
             for slot, location in zip(slots, locations, strict=True):
                 if location >= FIRST_STORED and slot not in found:
                     with suppress(Damaged):
-                        found[slot] = store.page(location, "background")
+                        found[slot] = store.read(words([location]), "background")
     return found
 
 
@@ -116,7 +115,7 @@ def _mend_object(node: Node, name: str) -> bool:
         _start_state_again(node)
     elif name.startswith(names.PINS):
         node.objects.put(name, encode_pin(node.host.time() if ".lease-" in name else None))
-    elif name.startswith((names.HINTS, names.CATALOGUES)):
+    elif name.startswith((names.HINTS, names.BUNDLES, names.CATALOGUES)):
         node.backend.delete(name)  # The next resume, or the next gc, writes another.
     else:
         return name.startswith(names.SNAPSHOTS) and _mend_snapshot(node, name)

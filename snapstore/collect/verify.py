@@ -11,14 +11,16 @@ from snapstore.formats import names
 from snapstore.formats.branch import Branch
 from snapstore.formats.collection import Catalogue, State, decode_pin
 from snapstore.formats.envelope import HEADER_BYTES
-from snapstore.formats.hint import decode_hint
+from snapstore.formats.hint import BundleName, decode_hint
 from snapstore.formats.snapshot import Manifest
 from snapstore.formats.table import Table
 from snapstore.host import CORES
 from snapstore.kernel.buffers import Words
 from snapstore.kernel.hashing import hash_pages
 from snapstore.kernel.locations import count_up, set_bits
+from snapstore.kernel.reader import Fetched
 from snapstore.limits import ID_BYTES
+from snapstore.read.bundles import check_bundle
 from snapstore.read.marks import Marks
 from snapstore.read.packs import Packs
 from snapstore.read.pages import Pages
@@ -42,12 +44,10 @@ def read_frames(node: Node, packs: Packs, table: Table) -> Iterator[tuple[Words,
         offset, span = table.offsets[some[0]], b""
         with suppress(NotFound):
             span = node.backend.get(table.data_name, offset, max(1, table.offsets[some[-1] + 1] - offset))
-        intact = packs.intact(table, some, span, offset)
-        for frame in some:
-            mine, pages = slots[start : start + table.frame_pages[frame]], None
+        opened = packs.open_frames(table, some, Fetched(offset, span))
+        for frame, pages in zip(some, opened, strict=True):
+            mine = slots[start : start + table.frame_pages[frame]]
             start += len(mine)
-            with suppress(Damaged, KeyError):
-                pages = packs.codec(table).decode(frame, intact[frame], len(mine))
             ids = bytearray(len(mine) * ID_BYTES)
             table.slots.spread_ids(mine, count_up(0, len(mine)), ids)
             yield mine, pages if pages and hash_pages(node.page_key, pages) == ids else None
@@ -104,9 +104,10 @@ class Inspection:
 
     def _check_small_objects(self) -> None:
         node = self._node
+        bundles: set[BundleName] = set()
         decoders: dict[str, Callable[[bytes], object]] = {
             names.CATALOGUES: partial(Catalogue.decode, 0),
-            names.HINTS: decode_hint,
+            names.HINTS: lambda body: bundles.update(decode_hint(body).bundles),
             names.PINS: decode_pin,
             names.RECORDS: bytes,
         }
@@ -115,6 +116,12 @@ class Inspection:
             node.objects.each(
                 partial(self._check, decode), (found.name for found in node.objects.listed(prefix))
             )
+
+        for bundle in sorted(bundles):
+            try:
+                self.read_bytes += check_bundle(node.objects, bundle)
+            except Damaged as error:
+                self._note(error)
 
     def _read_snapshot(self, snapshot: str) -> Manifest | None:
         try:

@@ -36,13 +36,16 @@ class Sealer:
         self.header = header(encrypted=self.encrypted)
         self.overhead_bytes = HEADER_BYTES + CHECKSUM_BYTES + self.encrypted * (_SALT_BYTES + TAG_BYTES)
 
-    def cipher(self, name: str, salt: bytes = b"") -> "AESGCM":
-        """Return a cipher whose key is this object's alone."""
+    def key(self, name: str, salt: bytes = b"") -> bytes:
+        """Return a key that is this object's alone."""
         import hmac
 
+        return hmac.digest(self._secret or b"", name.encode() + b"\0" + salt, "sha256")
+
+    def cipher(self, name: str, salt: bytes = b"") -> "AESGCM":
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-        return AESGCM(hmac.digest(self._secret or b"", name.encode() + b"\0" + salt, "sha256"))
+        return AESGCM(self.key(name, salt))
 
     def seal(self, name: str, body: bytes) -> bytes:
         if self.encrypted:

@@ -1,17 +1,23 @@
 """Frames: a few pages compressed together, and bound to their data object and position."""
 
 import threading
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from snapstore.errors import Damaged
-from snapstore.formats.envelope import CHECKSUM_BYTES, Sealer, name_seed
+from snapstore.formats.envelope import Sealer, name_seed
 from snapstore.kernel.buffers import Bytes
-from snapstore.kernel.zstd import decode_frame
+from snapstore.kernel.frames import Seal
 from snapstore.limits import FRAME_PAGES, PAGE
 
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+MOST_FRAME_BYTES = FRAME_PAGES * PAGE + 1024
 STORE_LEVEL = 1
+BUNDLE_LEVEL = 3
+"""A bundle is written once and fetched by every cold resume, so its size counts for more."""
 SPOOL_LEVEL = -20
 """Staged pages are kept briefly and compressed again when flushed, so only speed counts."""
 
@@ -38,38 +44,31 @@ class FrameCodec:
 
     def __init__(self, sealer: Sealer, name: str) -> None:
         self.name = name
+        self._sealer = sealer
         self._seed = name_seed(name)
-        self._cipher = sealer.cipher(name) if sealer.encrypted else None
+        self.seal = Seal(self._seed, sealer.key(name) if sealer.encrypted else None)
 
-    def seal(self, index: int, compressed: bytes) -> bytes:
-        if self._cipher:
+    @cached_property
+    def _cipher(self) -> "AESGCM":
+        return self._sealer.cipher(self.name)
+
+    def close(self, index: int, compressed: bytes) -> bytes:
+        if self._sealer.encrypted:
             return self._cipher.encrypt(index.to_bytes(12, "little"), compressed, None)
         return compressed + xxhash.xxh3_64_digest(compressed, self._seed ^ index)
 
-    def check(self, index: int, stored: Bytes) -> Bytes | None:
-        """Return the compressed bytes, or None if `stored` is not this frame."""
-        if self._cipher:
-            from cryptography.exceptions import InvalidTag
-
-            try:
-                return self._cipher.decrypt(index.to_bytes(12, "little"), stored, None)
-            except InvalidTag:
-                return None
-        compressed = stored[:-CHECKSUM_BYTES]
-        intact = xxhash.xxh3_64_digest(compressed, self._seed ^ index) == stored[-CHECKSUM_BYTES:]
-        return compressed if intact else None
-
-    def decode(self, index: int, compressed: Bytes, pages: int) -> bytes:
+    def open(self, index: int, stored: Bytes, pages: int) -> bytes | None:
+        """Return the frame's pages, or None if `stored` is not that frame."""
         try:
-            return decode_frame(compressed, pages)
+            return self.seal.open(index, stored, pages)
         except ValueError:
-            raise Damaged(self.name, f"frame {index} does not decode to its {pages} pages") from None
+            return None
 
 
 def seal_frames(codec: FrameCodec, first_frame: int, pages: memoryview, level: int) -> list[bytes]:
     starts = range(0, len(pages), FRAME_PAGES * PAGE)
     return [
-        codec.seal(frame, _compress(pages[start : start + FRAME_PAGES * PAGE], level))
+        codec.close(frame, _compress(pages[start : start + FRAME_PAGES * PAGE], level))
         for frame, start in enumerate(starts, first_frame)
     ]
 

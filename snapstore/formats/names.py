@@ -9,6 +9,7 @@ from snapstore.limits import MAX_NAME_BYTES
 CONFIG = "config"
 STATE = "collector"
 BRANCHES = "branches/"
+BUNDLES = "bundles/"
 CATALOGUES = "catalogues/"
 DATA = "data/"
 HINTS = "hints/"
@@ -29,6 +30,7 @@ _PART_CHARS = 200
 _JOINT = "~/~"
 _ID = "[0-9a-f]{32}"
 _SHAPES = {
+    BUNDLES: _ID + r"\." + _ID,
     CATALOGUES: _ID,
     DATA: _ID + r"\.[0-9a-f]{16}",
     HINTS: _ID,
@@ -61,6 +63,11 @@ def birth_of(pack: str) -> int:
 
 def data_name(pack: str, generation: str) -> str:
     return f"{DATA}{pack}.{generation}"
+
+
+def bundle_name(snapshot: str, bundle: str) -> str:
+    """A bundle's name says for which snapshot it was first written."""
+    return f"{BUNDLES}{snapshot}.{bundle}"
 
 
 def id_in(name: str) -> str | None:

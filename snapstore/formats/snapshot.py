@@ -4,6 +4,7 @@ import struct
 from typing import NamedTuple
 
 from snapstore.formats import fields, names
+from snapstore.formats.guide import Guide, decode_guide
 from snapstore.limits import MAX_IMAGE_BYTES, MAX_IMAGES
 
 _STUB = struct.Struct("<c8s16sQQ")
@@ -47,6 +48,7 @@ class Manifest(NamedTuple):
     hints: tuple[str, ...]
     """Ancestors whose working set it inherits, the best first."""
     images: dict[str, ImageMap]
+    guide: Guide | None = None
 
     def encode(self) -> bytes:
         head = {
@@ -62,7 +64,8 @@ class Manifest(NamedTuple):
                 for name, image in self.images.items()
             ],
         }
-        return b"".join((fields.dump(head), b"\n", *(image.root for image in self.images.values())))
+        roots = (image.root for image in self.images.values())
+        return b"".join((fields.dump(head), b"\n", *roots, self.guide.encode() if self.guide else b""))
 
 
 def decode_snapshot(snapshot_id: str, body: bytes) -> Manifest | Link:
@@ -99,6 +102,7 @@ def decode_snapshot(snapshot_id: str, body: bytes) -> Manifest | Link:
         {key: fields.typed(value, str) for key, value in fields.typed(head["labels"], dict).items()},
         tuple(map(fields.hex_id, head["hints"])),
         images,
+        decode_guide(roots),
     )
 
 

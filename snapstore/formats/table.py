@@ -7,12 +7,12 @@ from itertools import accumulate
 
 from snapstore.formats import names
 from snapstore.formats.envelope import HEADER_BYTES
+from snapstore.formats.frames import MOST_FRAME_BYTES
 from snapstore.kernel.buffers import Bytes
 from snapstore.kernel.packs import Slots
-from snapstore.limits import FRAME_PAGES, ID_BYTES, PACK_SLOTS, PAGE
+from snapstore.limits import ID_BYTES, PACK_SLOTS
 
 _HEAD = struct.Struct("<8s8sIHH")
-_MOST_FRAME_BYTES = FRAME_PAGES * PAGE + 1024
 
 
 def encode_table(
@@ -52,7 +52,8 @@ class Table:
         pages_at = _HEAD.size + (slots + 7) // 8
         ids_at = pages_at + 5 * frames
         self.pack = pack
-        self.data_name = names.data_name(pack, generation.hex())
+        self.generation: str = generation.hex()
+        self.data_name = names.data_name(pack, self.generation)
         self.thinned: int = thinned
         """The epoch of the collection that last dropped slots from it, or 0."""
         self.live = int.from_bytes(body[_HEAD.size : pages_at], "little")
@@ -62,9 +63,9 @@ class Table:
             raise ValueError("its length is wrong")
         self.frame_pages = body[pages_at : pages_at + frames]
         lengths = array("I", body[pages_at + frames : ids_at])
-        if max(lengths, default=0) > _MOST_FRAME_BYTES:
+        if max(lengths, default=0) > MOST_FRAME_BYTES:
             raise ValueError("a frame is too long")
         self.offsets = array("I", accumulate(lengths, initial=HEADER_BYTES))
         """Where each frame starts, then where the last ends. An empty frame's pages were lost."""
         self.slots = Slots(self.live, self.frame_pages, memoryview(body)[ids_at:])
-        self.memory_bytes = 20 * slots + 5 * frames + 1024
+        self.memory_bytes = 24 * slots + 20 * frames + 2048

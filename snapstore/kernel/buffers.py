@@ -5,7 +5,20 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from snapstore._native import ffi, lib
 
-__all__ = ["Bytes", "Words", "allocate", "checked", "ffi", "filled", "lib", "u8", "u32", "u64", "uncleared"]
+__all__ = [
+    "Bytes",
+    "Words",
+    "allocate",
+    "checked",
+    "ffi",
+    "filled",
+    "lib",
+    "owned",
+    "u8",
+    "u32",
+    "u64",
+    "uncleared",
+]
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 # Page numbers or locations, 64 bits each. Python 3.11 cannot subscript `array` at run time.
@@ -41,6 +54,13 @@ def uncleared(size: int) -> Any:
 def allocate(size: int) -> memoryview:
     """Return bytes that are not cleared, for a caller that overwrites all that it reads."""
     return memoryview(ffi.buffer(uncleared(size)))
+
+
+def owned(handle: Any, free: Any) -> Any:
+    """Have a new C object freed with its last reference."""
+    if not handle:
+        raise MemoryError
+    return ffi.gc(handle, free)
 
 
 def checked(result: int) -> int:

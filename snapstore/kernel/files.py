@@ -18,9 +18,13 @@ def read_pages(fd: int, size: int, numbers: Words, out: Bytes) -> None:
         raise OSError(error, os.strerror(error))
 
 
-def write_pages(fds: Sequence[int], sizes: Sequence[int], targets: Words, pages: Bytes) -> None:
-    """Write a page to each target, which must start inside its file."""
-    if error := lib.ps_write_pages(list(fds), list(sizes), u64(targets), len(targets), u8(pages)):
+def write_pages(
+    fds: Sequence[int], sizes: Sequence[int], locations: Words, targets: Words, pages: Bytes
+) -> None:
+    """Write to each target, which must start inside its file. `pages` has one for each distinct location."""
+    if error := lib.ps_write_pages(
+        list(fds), list(sizes), u64(locations), u64(targets), len(targets), u8(pages)
+    ):
         raise OSError(error, os.strerror(error))
 
 

@@ -7,7 +7,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
-from snapstore.kernel.buffers import Bytes, Words, checked, filled, lib, u8, u64
+from snapstore.kernel.buffers import Bytes, Words, checked, filled, lib, u8, u32, u64
 from snapstore.limits import ID_BYTES
 
 ZERO: int = lib.PS_ZERO
@@ -88,7 +88,7 @@ def put(locations: Words, indexes: Words, new: Words, base: int = 0) -> int:
 def overlay(over: Words, under: Words) -> Words:
     """Return `over` with each unchanged page looked up in `under`, which is as long."""
     out = over[:]
-    lib.ps_overlay(u64(out), u64(under), len(out))
+    lib.ps_fill_unchanged(u64(out), u64(under), len(out))
     return out
 
 
@@ -111,6 +111,19 @@ def stretches(numbers: Words) -> list[tuple[int, int]]:
     out = filled(2 * len(numbers))
     end = 2 * lib.ps_stretches(u64(numbers), len(numbers), u64(out))
     return list(zip(out[0:end:2], out[1:end:2], strict=True))
+
+
+def from_stretches(flat: "array[int]", limit: int) -> Words:
+    """The reverse of `stretches`, for 32-bit pairs. Raise ValueError unless they rise, below `limit`."""
+    out = filled(sum(flat[1::2]))
+    checked(lib.ps_from_stretches(u32(flat), len(flat) // 2, limit, u64(out)))
+    return out
+
+
+def without(values: Words, flags: Words) -> Words:
+    """Return the values whose flag is 0."""
+    out = values[:]
+    return out[: lib.ps_keep_unflagged(u64(out), u64(flags), len(out))]
 
 
 def set_bits(bits: int, first: int = 0) -> Words:

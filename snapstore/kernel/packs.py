@@ -2,17 +2,14 @@
 
 import threading
 from array import array
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Iterable
 
-from snapstore.kernel import zstd
-from snapstore.kernel.buffers import Bytes, Words, allocate, checked, ffi, filled, lib, u8, u32, u64
-from snapstore.kernel.locations import FIRST_STORED, sort
-from snapstore.limits import FRAME_PAGES, ID_BYTES, PACK_SLOTS
+from snapstore.kernel.buffers import Bytes, Words, allocate, checked, ffi, filled, lib, owned, u8, u32, u64
+from snapstore.kernel.locations import sort
+from snapstore.limits import ID_BYTES, PACK_SLOTS
 
 INDEX_KEY_BYTES = 8
 INDEX_VALUE_BYTES: int = lib.PS_HIT
-_DEAD = (1 << 32) - 1
 _PACK_BIT_BYTES = PACK_SLOTS // 8
 
 
@@ -20,10 +17,7 @@ class PackNumbers:
     """Short numbers for pack ids. Locations mean something only beside the one that made them."""
 
     def __init__(self) -> None:
-        handle = lib.ps_packs_new()
-        if not handle:
-            raise MemoryError
-        self._handle = ffi.gc(handle, lib.ps_packs_free)
+        self._handle = owned(lib.ps_packs_new(), lib.ps_packs_free)
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -104,21 +98,16 @@ class Slots:
     def __init__(self, live: int, frame_pages: bytes, live_ids: Bytes) -> None:
         """Raise ValueError unless the frames and the ids account for exactly the live slots."""
         self.count = live.bit_length()
-        self._frame_pages = frame_pages
+        self.frame_pages = frame_pages
         self.ids = allocate(self.count * ID_BYTES)
-        self._places = u32(array("I", (0,)) * self.count)
+        self.places = u32(array("I", (0,)) * self.count)
         bits = live.to_bytes((self.count + 7) // 8, "little")
         checked(
             lib.ps_table_expand(
                 *(bits, self.count, frame_pages, len(frame_pages)),
-                *(u8(live_ids), len(live_ids) // ID_BYTES, self._places, u8(self.ids)),
+                *(u8(live_ids), len(live_ids) // ID_BYTES, self.places, u8(self.ids)),
             )
         )
-
-    def place(self, slot: int) -> tuple[int, int] | None:
-        """Return a live slot's frame, and its page in that frame."""
-        place: int = self._places[slot] if slot < self.count else _DEAD
-        return None if place == _DEAD else divmod(place, FRAME_PAGES)
 
     def spread_ids(self, locations: Words, targets: Words, out: Bytes) -> None:
         """Copy the ids of locations that `plan` accepted to their target places in `out`."""
@@ -131,27 +120,6 @@ class Slots:
         """
         frames, ends = filled(len(locations)), filled(len(locations))
         count = lib.ps_plan_frames(
-            self._places, self.count, u64(locations), len(locations), u64(frames), u64(ends)
+            self.places, self.count, u64(locations), len(locations), u64(frames), u64(ends)
         )
         return frames[: checked(count)], ends[:count]
-
-    def pick(self, frame: bytes, locations: Words, targets: Words, out: Bytes) -> None:
-        """Copy pages that `plan` placed in this decoded frame to their target pages of `out`."""
-        lib.ps_pick(frame, self._places, u64(locations), len(locations), u64(targets), u8(out))
-
-    def unpack(
-        self, frames: Sequence[Bytes], ends: Words, locations: Words, targets: Words, out: Bytes
-    ) -> None:
-        """Decode the frames that `plan` named and `pick` from each. Raise ValueError if one is malformed."""
-        if zstd.IN_C:
-            held, lengths = list(map(u8, frames)), array("Q", map(len, frames))
-            checked(
-                lib.ps_unpack(
-                    *(held, u64(lengths), u64(ends), len(ends), self._frame_pages),
-                    *(self._places, u64(locations), u64(targets), u8(out)),
-                )
-            )
-            return
-        for compressed, (start, stop) in zip(frames, pairwise([0, *ends]), strict=True):
-            pages = self._frame_pages[self._places[locations[start] % FIRST_STORED] // FRAME_PAGES]
-            self.pick(zstd.decode_frame(compressed, pages), locations[start:stop], targets[start:stop], out)

@@ -8,9 +8,11 @@ share the files with no lock, and no failure here is worth reporting.
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from snapstore import accounts
 from snapstore.backends.protocol import Bytes
 from snapstore.formats.fields import is_hex
 
@@ -18,6 +20,7 @@ INDEX = "index"
 _USAGE = "usage"
 _BLOCK_BYTES = 4096
 _EVICT_TO = 0.85
+_REFUSING_S = 5
 
 
 def remove_folder(path: str) -> None:
@@ -38,8 +41,15 @@ class Cache:
         self.folder = f"{root}/{store_key}"
         self.limit_bytes = limit_bytes
         self._ahead_bytes = limit_bytes // 4096
+        self._refused_at = float("-inf")
         self._credit_bytes = 0
         self._crediting = threading.Lock()
+
+    def use(self, name: str) -> str:
+        """Return the path of an object's file, for a reader that opens it by itself."""
+        with suppress(OSError):
+            os.utime(self._path(name))
+        return self._path(name)
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         try:
@@ -57,10 +67,11 @@ class Cache:
         """Store part of an object at `offset`, or with no offset the whole of it."""
         size = sum(map(len, parts))
         if size > self.limit_bytes // 4:
+            self._refused_at = time.monotonic()
             return
-        with suppress(OSError):
+        try:
             self.make_folder()
-            fd = os.open(self._path(name), os.O_WRONLY | os.O_CREAT, 0o600)
+            fd = accounts.create(self._path(name), os.O_WRONLY, 0o600)
             try:
                 os.pwritev(fd, parts, offset or 0)
                 if offset is None:
@@ -68,11 +79,17 @@ class Cache:
             finally:
                 os.close(fd)
             self.grew(size + 2 * _BLOCK_BYTES)
+        except OSError:
+            self._refused_at = time.monotonic()
+
+    @property
+    def refuses(self) -> bool:
+        """Whether it lately failed to keep something, so that fetching ahead would be in vain."""
+        return time.monotonic() - self._refused_at < _REFUSING_S
 
     def make_folder(self) -> None:
         if not os.path.isdir(self.folder):
-            os.makedirs(self._root, exist_ok=True)
-            os.makedirs(self.folder, 0o700, exist_ok=True)
+            accounts.make_folders(self.folder, 0o700)
 
     def grew(self, size_bytes: int) -> None:
         """Count new bytes, and evict once the count passes the limit. The count errs on the high side."""
@@ -97,7 +114,7 @@ class Cache:
 
     @contextmanager
     def _usage(self) -> Iterator[int]:
-        fd = os.open(f"{self._root}/{_USAGE}", os.O_RDWR | os.O_CREAT, 0o600)
+        fd = accounts.create(f"{self._root}/{_USAGE}", os.O_RDWR, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             yield fd

@@ -7,7 +7,7 @@ from snapstore.kernel.locations import differing, differing_ids, take
 from snapstore.limits import SEGMENT_PAGES
 from snapstore.read.image import byte_ranges
 from snapstore.read.maps import Map, batches, segment_count
-from snapstore.read.snapshot import View
+from snapstore.read.view import View
 from snapstore.results import ImageDiff
 
 

@@ -1,23 +1,30 @@
-"""Finding a snapshot's working set without walking its history."""
+"""Finding a snapshot's hint without walking its history."""
 
 from collections.abc import Sequence
 
 from snapstore.errors import Damaged
 from snapstore.formats import names
-from snapstore.formats.hint import decode_hint
+from snapstore.formats.hint import Hint, decode_hint
 from snapstore.formats.snapshot import MOST_HINTS, Manifest
-from snapstore.kernel.buffers import Words
 from snapstore.refs.node import Node
 
 
-def first_working_set(node: Node, snapshots: Sequence[str]) -> dict[str, Words]:
-    def read(snapshot: str) -> dict[str, Words] | None:
-        try:
-            return node.objects.read(names.HINTS + snapshot, decode_hint)[0]
-        except Damaged:
-            return None  # Going without costs only time.
+def read_hint(node: Node, snapshot: str) -> Hint | None:
+    try:
+        return node.objects.read(names.HINTS + snapshot, decode_hint)[0]
+    except Damaged:
+        return None  # Going without costs only time.
 
-    return next((found for found in node.objects.each(read, snapshots) if found is not None), {})
+
+def first_hint(node: Node, snapshots: Sequence[str]) -> Hint:
+    """Return an empty hint if none of the snapshots has one."""
+    found = node.objects.each(lambda snapshot: read_hint(node, snapshot), snapshots)
+    return next((hint for hint in found if hint is not None), Hint({}))
+
+
+def hint_holders(chain: Sequence[Manifest]) -> list[str]:
+    """Name the snapshots whose hint may serve the first of a chain of staged ones, the best first."""
+    return list(dict.fromkeys([*(it.link.id for it in (*chain[:2], chain[-1])), *chain[-1].hints]))
 
 
 def inherited_hints(node: Node, parent: Manifest) -> tuple[str, ...]:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from snapstore.errors import Damaged, InvalidInput, SnapstoreError
-from snapstore.kernel.buffers import Bytes, Words
-from snapstore.kernel.locations import distinct, keep_stored, stretches, words
+from snapstore.kernel.buffers import Bytes, Words, allocate
+from snapstore.kernel.locations import distinct, groups, keep_stored, stretches, words
 from snapstore.limits import MIB, PAGE, page_count
 from snapstore.read.maps import Map
 from snapstore.read.packs import WouldWait
@@ -105,7 +105,7 @@ class Image:
             for numbers, locations in planned(
                 self._map.scan() if pages is None else [located(self._map, pages)]
             ):
-                yield from self._map.pages.stream(locations, numbers, lambda some, data: (some, data))
+                yield from self._map.pages.stream(locations, numbers, _spread)
         except Damaged as error:
             raise self._explain(error) from None
 
@@ -116,15 +116,21 @@ class Image:
         if offset >= stop:
             return b""
         first, skip = divmod(offset, PAGE)
+        data: Bytes = allocate((page_count(stop) - first) * PAGE)
         try:
-            locations = self._map.between(first, page_count(stop), urgency)
-            pages = self._map.pages
-            data = (
-                pages.page(locations[0], urgency) if len(locations) == 1 else pages.read(locations, urgency)
-            )
+            if not self._map.reader.read(first, data):
+                data = self._map.pages.read(self._map.between(first, page_count(stop), urgency), urgency)
         except Damaged as error:
             raise self._explain(error) from None
         return data if len(data) == stop - offset else memoryview(data)[skip : skip + stop - offset]
+
+
+def _spread(locations: Words, numbers: Words, pages: Bytes) -> tuple[Words, Bytes]:
+    """Give each location a page of its own, where several share one."""
+    if len(pages) == len(numbers) * PAGE:
+        return numbers, pages
+    places = {location: at * PAGE for at, location in enumerate(groups(locations, 0))}
+    return numbers, b"".join(pages[places[location] : places[location] + PAGE] for location in locations)
 
 
 def inside(pages: Iterable[int], size: int) -> Words:

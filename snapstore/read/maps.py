@@ -4,6 +4,7 @@ A segment gives the locations of 4,096 pages. Its bytes are stored as pages them
 nothing but pages, and the root is just those pages' locations, in a window for each segment.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -12,6 +13,7 @@ from snapstore.formats import names
 from snapstore.formats.snapshot import ImageMap, Manifest
 from snapstore.kernel.buffers import Words, filled
 from snapstore.kernel.locations import UNCHANGED, ZERO, count_up, groups, joined, overlay, split, take, words
+from snapstore.kernel.reader import ImageReader
 from snapstore.limits import MIB, PAGE, SEGMENT_PAGES, SEGMENT_SHIFT, WINDOW_PAGES, page_count
 from snapstore.local.lru import Lru
 from snapstore.read.pages import Pages, Urgency
@@ -41,11 +43,22 @@ class Map:
         self.size = self.stored.size
         self._name = names.SNAPSHOTS + manifest.link.id
         self._under = under
+        self._lock = threading.Lock()
+        self._reader: ImageReader | None = None
         self._segments: Lru[int, Words] = Lru(32 * MIB)
 
     @cached_property
     def root(self) -> Words:
         return self._decode(self.stored.root, segment_count(self.size) * WINDOW_PAGES, allow_unchanged=False)
+
+    @property
+    def reader(self) -> ImageReader:
+        """The native reader, which knows each segment that was loaded with `keep`."""
+        with self._lock:
+            self._reader = self._reader or ImageReader(
+                self.pages.reader, page_count(self.size), self.occupied()
+            )
+            return self._reader
 
     def window(self, index: int) -> Words:
         """Return the locations of the pages that hold a segment; none if it is empty."""
@@ -84,6 +97,7 @@ class Map:
             found.update(zip(missing, loaded, strict=True))
             for index in missing if keep else ():
                 self._segments.put(index, found[index], 8 * SEGMENT_PAGES)
+                self.reader.add(index, found[index])
         return [found[index] for index in indexes]
 
     def scan(self) -> Iterator[tuple[Words, Words]]:
@@ -96,6 +110,7 @@ class Map:
         """Return the locations of a range of pages."""
         index, start = divmod(first, SEGMENT_PAGES)
         if start + stop - first <= SEGMENT_PAGES and (segment := self._segments.get(index)):
+            self.reader.add(index, segment)  # It may have lost its place there.
             return segment[start : start + stop - first]
         return self.locate(count_up(first, stop - first), urgency)
 

@@ -1,37 +1,51 @@
-"""Tables and checked frames, from the node's cache or else from the store."""
+"""Tables and ranges of data objects, from the node's cache or else from the store."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from weakref import WeakKeyDictionary
 
+from snapstore.backends.directory import DirectoryBackend
 from snapstore.backends.objects import Objects
 from snapstore.errors import Damaged, NotFound
 from snapstore.formats import names
 from snapstore.formats.frames import FrameCodec
 from snapstore.formats.table import Table
-from snapstore.kernel.buffers import Bytes
-from snapstore.limits import MIB
+from snapstore.kernel.reader import Data, Fetched
 from snapstore.local.cache import Cache
 from snapstore.local.lru import Lru
+
+_DATA: WeakKeyDictionary[Table, Data] = WeakKeyDictionary()
+"""Readers that share a table share its decoded frames."""
 
 
 class WouldWait(Exception):
     """Raised, in place of a request to a remote store, for a caller that cannot wait."""
 
 
+class _Request:
+    """A range that is on its way."""
+
+    def __init__(self, name: str, start: int, stop: int) -> None:
+        self.name, self.start, self.stop = name, start, stop
+        self.fetched: Fetched | None = None
+        self.ended = threading.Event()
+
+
 class Packs:
     def __init__(self, objects: Objects, cache: Cache | None, tables: Lru[str, Table]) -> None:
-        self._objects = objects
-        self._cache = cache
+        self.objects = objects
+        self.cache = cache
         self._tables = tables
-        self._codecs: Lru[str, FrameCodec] = Lru(MIB)
         self._fetching: dict[str, threading.Lock] = {}
+        self._requests: set[_Request] = set()
+        self._lock = threading.Lock()
         self.remote = objects.backend.remote
 
     def table(self, pack: str, *, wait: bool = True) -> Table:
         """Return a table that may predate a thinning: its ids are right, but its data may be gone."""
-        if table := self._tables.get(pack) or self.cached_table(pack):
+        if table := self.local_table(pack):
             return table
         if self.remote and not wait:
             raise WouldWait
@@ -42,69 +56,78 @@ class Packs:
             finally:
                 self._fetching.pop(pack, None)
 
+    def local_table(self, pack: str) -> Table | None:
+        return self._tables.get(pack) or self.cached_table(pack)
+
     def cached_table(self, pack: str) -> Table | None:
-        if self._cache:
+        if self.cache:
             with suppress(Damaged):
-                return self._remember(pack, self._cache.read(names.PACKS + pack))
+                return self._remember(pack, self.cache.read(names.PACKS + pack))
         return None
 
     def current_table(self, pack: str) -> Table:
         name = names.PACKS + pack
-        if not (found := self._objects.fetch(name)):
+        if (stored := self.objects.stored(name)) is None:
             raise Damaged(name, "it is missing")
-        table = self._remember(pack, found[0])
-        if self._cache:
-            self._cache.write(name, [found[0]])
+        table = self._remember(pack, stored)
+        if self.cache:
+            self.cache.write(name, [stored])
         return table
 
     def _remember(self, pack: str, stored: bytes) -> Table:
-        table = self._objects.open(names.PACKS + pack, partial(Table, pack), stored)
+        table = self.objects.open(names.PACKS + pack, partial(Table, pack), stored)
         self._tables.put(pack, table, table.memory_bytes)
         return table
 
-    def codec(self, table: Table) -> FrameCodec:
-        codec = self._codecs.get(table.data_name)
-        if codec is None:
-            codec = FrameCodec(self._objects.sealer, table.data_name)
-            self._codecs.put(table.data_name, codec, 1024)
-        return codec
+    def data(self, table: Table) -> Data:
+        if (data := _DATA.get(table)) is None:
+            seal = FrameCodec(self.objects.sealer, table.data_name).seal
+            data = _DATA.setdefault(table, Data(seal, self.path(table.data_name), table.slots, table.offsets))
+        return data
 
-    def frames(
-        self, table: Table, frames: Sequence[int], ahead_bytes: int = 0, *, wait: bool = True
-    ) -> list[Bytes]:
-        """Return some frames, in rising order and still compressed, with at most one request."""
-        found = self.cached_frames(table, frames)
-        if missing := [frame for frame in frames if frame not in found]:
-            if self.remote and not wait:
-                raise WouldWait
-            start = table.offsets[missing[0]]
-            stop = max(table.offsets[missing[-1] + 1], min(start + ahead_bytes, table.offsets[-1]))
-            try:
-                span = (
-                    self._objects.backend.get(table.data_name, start, stop - start) if stop > start else b""
+    def open_frames(self, table: Table, frames: range, fetched: Fetched) -> Iterator[bytes | None]:
+        """Yield each frame's pages from these bytes alone, or None where they do not hold it intact."""
+        codec, view = FrameCodec(self.objects.sealer, table.data_name), memoryview(fetched.data)
+        for frame in frames:
+            start, stop = (offset - fetched.start for offset in table.offsets[frame : frame + 2])
+            yield codec.open(frame, view[start:stop], table.frame_pages[frame])
+
+    def path(self, name: str) -> str | None:
+        """Return the file in which the native reader may find parts of an object."""
+        if self.cache:
+            return self.cache.use(name)
+        backend = self.objects.backend
+        return f"{backend.location}/{name}" if type(backend) is DirectoryBackend else None
+
+    def fetch(self, name: str, start: int, stop: int, ahead_until: int = 0) -> Fetched:
+        """Return at least this range, and keep it in the cache. A request under way may serve it."""
+        while True:
+            with self._lock:
+                others = [request for request in self._requests if request.name == name]
+                shared = next(
+                    (other for other in others if other.start <= start and stop <= other.stop), None
                 )
-            except NotFound:
-                raise Damaged(table.data_name, "it is missing") from None
-            found |= self.intact(table, missing, span, start)
-            if bad := [frame for frame in missing if frame not in found]:
-                raise Damaged(table.data_name, f"frame {bad[0]} is lost or fails its check")
-            if self._cache:
-                self._cache.write(table.data_name, [span], start)
-        return [found[frame] for frame in frames]
+                if not shared:
+                    ahead_until = min([ahead_until, *(other.start for other in others if other.stop > stop)])
+                    self._requests.add(mine := _Request(name, start, max(stop, ahead_until)))
+                    break
+            shared.ended.wait()
+            if shared.fetched:
+                return shared.fetched
+        try:
+            data = self.objects.backend.get(name, start, mine.stop - start) if mine.stop > start else b""
+            mine.fetched = Fetched(start, data)
+            mine.ended.set()
+            if self.cache:
+                self.cache.write(name, [data], start)
+            return mine.fetched
+        except NotFound:
+            raise Damaged(name, "it is missing") from None
+        finally:
+            with self._lock:
+                self._requests.remove(mine)
+            mine.ended.set()
 
-    def cached_frames(self, table: Table, frames: Sequence[int]) -> dict[int, Bytes]:
-        if not self._cache or not frames:
-            return {}
-        start, stop = table.offsets[frames[0]], table.offsets[frames[-1] + 1]
-        return self.intact(table, frames, self._cache.read(table.data_name, start, stop - start), start)
-
-    def intact(self, table: Table, frames: Sequence[int], span: bytes, start: int) -> dict[int, Bytes]:
-        """Return those frames that pass their check, of a span of the data object from `start`."""
-        if not span:
-            return {}
-        check, view, offsets = self.codec(table).check, memoryview(span), table.offsets
-        checked = (
-            (frame, check(frame, view[offsets[frame] - start : offsets[frame + 1] - start]))
-            for frame in frames
-        )
-        return {frame: compressed for frame, compressed in checked if compressed}
+    def is_fetching(self, name: str, start: int, stop: int) -> bool:
+        with self._lock:
+            return any(it.name == name and it.start <= start and stop <= it.stop for it in self._requests)

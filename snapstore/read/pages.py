@@ -1,7 +1,10 @@
-"""From locations to pages, in the order in which they are stored and in few requests."""
+"""From locations to pages. The native reader serves what is on this node, and this fetches the rest.
+
+Pages are fetched in the order in which they are stored, and in few requests.
+"""
 
 from bisect import bisect_left
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from snapstore.errors import Damaged
@@ -9,10 +12,22 @@ from snapstore.formats import names
 from snapstore.formats.table import Table
 from snapstore.host import CORES, Pool
 from snapstore.kernel.buffers import Bytes, Words
-from snapstore.kernel.locations import FIRST_STORED, PACK_SHIFT, count_up, keep_stored, sort, split
+from snapstore.kernel.locations import (
+    PACK_SHIFT,
+    count_up,
+    groups,
+    keep_stored,
+    packs_of,
+    sort,
+    split,
+    without,
+    words,
+)
 from snapstore.kernel.packs import PackNumbers
+from snapstore.kernel.reader import Reader
 from snapstore.kernel.recycling import page_buffer
-from snapstore.limits import FRAME_PAGES, ID_BYTES, KIB, PAGE
+from snapstore.limits import ID_BYTES, KIB, PAGE
+from snapstore.read.bundles import Bundles
 from snapstore.read.packs import Packs, WouldWait
 from snapstore.refs.node import Node
 
@@ -21,16 +36,13 @@ _R = TypeVar("_R")
 Urgency = Literal["demand", "nowait", "background"]
 """`demand` makes its requests at once; `nowait` makes none; `background` starts no thread."""
 
-_REMOTE_GAP_BYTES = 192 * KIB
+_REMOTE_GAP_BYTES = 96 * KIB
 """Skipping this much inside a request costs about the processor time of another request."""
-_LOCAL_GAP_BYTES = 16 * KIB
 _AHEAD_BYTES = 256 * KIB
 _REMOTE_SPAN_PAGES = 1024
 _LOCAL_SPAN_PAGES = 512
 _SPAN_BYTES = 4096 * KIB
 _REMOTE_SPANS_AHEAD = 16
-_SCAN_PAGES = 64
-_ZERO_PAGE = bytes(PAGE)
 
 
 class Span(NamedTuple):
@@ -46,10 +58,13 @@ class Pages:
     def __init__(self, node: Node) -> None:
         self._node = node
         self.numbers = PackNumbers()
+        self.reader = Reader()
         self.store = Packs(node.objects, node.object_cache, node.tables)
+        self.bundles = Bundles(self.store, self.numbers, self.reader)
+        self.missed: Callable[[int], None] | None = None
+        """Told the location of each page that a caller had to wait for."""
         self._spooled: dict[str, Packs] = {}
         self._sources: dict[int, tuple[str, Packs]] = {}
-        self._prefetches: list[None] = []
 
     def add_spooled(self, writer: str, packs: Packs) -> None:
         self._spooled[writer] = packs
@@ -66,39 +81,43 @@ class Pages:
         pack, packs = self.source(number)
         return packs.table(pack, wait=wait)
 
-    def page(self, location: int, urgency: Urgency) -> Bytes:
-        """Return one page: the path of a fault, so it is short when the frame is decoded."""
-        if location < FIRST_STORED:
-            return _ZERO_PAGE
-        table = self.table(location >> PACK_SHIFT, wait=urgency != "nowait")
-        place = table.slots.place(location % FIRST_STORED)
-        if place and (frame := self._node.frames.get((table.data_name, place[0]))):
-            return frame[place[1] * PAGE : (place[1] + 1) * PAGE]
-        return self.read(count_up(location, 1), urgency)
+    def introduce(self, number: int) -> None:
+        """Load a pack's table, so that the native reader can serve its pages."""
+        self.reader.add(number, self.source(number)[1].data(self.table(number)))
 
     def read(self, locations: Words, urgency: Urgency, *, keep: bool = True) -> bytearray:
         """Return the pages end to end. With `keep`, their decoded frames stay in memory for a while."""
         out = bytearray(len(locations) * PAGE)
+        locations, targets = locations[:], count_up(0, len(locations))
+        keep_stored(locations, targets)
+        sort(locations, targets)
+        self.reader.read(locations, targets, out, keep)
+        if locations and urgency != "nowait" and self.bundles.bring(locations):
+            self.reader.read(locations, targets, out, keep)
         pool: Pool | None = "demand" if urgency == "demand" and self.store.remote else None
-        spans = list(self._spans(locations[:], count_up(0, len(locations)), pool, wait=urgency != "nowait"))
-        for _ in self._node.host.map(
-            pool, lambda span: self._decode(span, span.targets, out, urgency, keep), spans
-        ):
+        spans = list(self.spans(locations, targets, pool, wait=urgency != "nowait"))
+        for _ in self._node.host.map(pool, lambda span: self._decode(span, out, urgency, keep), spans):
             pass
         return out
 
     def stream(
-        self, locations: Words, targets: Words, consume: Callable[[Words, Bytes], _R]
+        self, locations: Words, targets: Words, consume: Callable[[Words, Words, Bytes], _R]
     ) -> Generator[_R, None, None]:
-        """Call `consume(targets, pages)` on other threads for all stored pages. Reorders its arguments."""
+        """Call `consume(locations, targets, pages)` on other threads for all stored pages.
+
+        It gets sorted locations, and one page for each distinct one. This reorders its arguments.
+        """
 
         def run(span: Span) -> _R:
-            out = page_buffer(len(span.targets))
-            self._decode(span, count_up(0, len(span.targets)), out, "background", False)
-            return consume(span.targets, out)
+            once = groups(span.locations, 0)
+            out = page_buffer(len(once))
+            self._decode(
+                span._replace(locations=once, targets=count_up(0, len(once))), out, "background", False
+            )
+            return consume(span.locations, span.targets, out)
 
         pool: Pool = "transfer" if self.store.remote else "compute"
-        spans = self._spans(locations, targets, pool if self.store.remote else None)
+        spans = self.spans(locations, targets, pool if self.store.remote else None)
         return self._node.host.map(
             pool, run, spans, _REMOTE_SPANS_AHEAD if self.store.remote else 2 * CORES + 2
         )
@@ -109,78 +128,99 @@ class Pages:
         """Bring frames into the node's cache undecoded, calling `arrived(targets)` after each request."""
 
         def fetch(span: Span) -> None:
-            self._with_current_table(
-                span, lambda table: span.packs.frames(table, _plan(table, span.locations)[0])
-            )
+            self.bring(span)
             arrived(span.targets)
 
-        if not self.store.remote:
-            return
-        self._prefetches.append(None)
-        try:
+        if self.store.remote:
             # All are queued at once, so that no thread waits for a long request before it.
-            spans = self._spans(locations, targets, "transfer")
+            spans = self.spans(locations, targets, "transfer")
             for _ in self._node.host.map("transfer", fetch, spans, len(locations)):
                 pass
-        finally:
-            self._prefetches.pop()
+
+    def bring(self, span: Span, *, wait_for_others: bool = True) -> int:
+        """Bring a span's frames into the node's cache. Return the bytes requested."""
+
+        def fetch(table: Table) -> int:
+            data, offsets = span.packs.data(table), table.offsets
+            self.reader.add(span.locations[0] >> PACK_SHIFT, data)
+            absent: Sequence[int] = data.absent(plan(table, span.locations)[0]) if span.packs.remote else ()
+            if not wait_for_others:
+                busy = span.packs.is_fetching
+                absent = [at for at in absent if not busy(table.data_name, offsets[at], offsets[at + 1])]
+            if not absent:
+                return 0
+            return len(span.packs.fetch(table.data_name, offsets[absent[0]], offsets[absent[-1] + 1]).data)
+
+        return self._with_current_table(span, fetch)
+
+    def unbundled(self, locations: Words) -> Words:
+        """Return those locations in the store of which no bundle has a copy."""
+        found = without(locations, self.reader.copies(locations))
+        staged = {number for number in packs_of(found) if self.source(number)[1] is not self.store}
+        return (
+            words(location for location in found if location >> PACK_SHIFT not in staged) if staged else found
+        )
 
     def ids(self, locations: Words) -> bytes:
         """Return the pages' ids end to end, from the tables alone."""
         out = bytearray(len(locations) * ID_BYTES)
         pool: Pool | None = "transfer" if self.store.remote else None
-        for span in self._spans(locations[:], count_up(0, len(locations)), pool):
+        for span in self.spans(locations[:], count_up(0, len(locations)), pool):
             span.table.slots.spread_ids(span.locations, span.targets, out)
         return bytes(out)
 
-    def _spans(
-        self, locations: Words, targets: Words, pool: Pool | None, *, wait: bool = True
+    def spans(
+        self,
+        locations: Words,
+        targets: Words,
+        pool: Pool | None,
+        *,
+        wait: bool = True,
+        as_if_remote: bool = False,
     ) -> Iterator[Span]:
+        """Reorders its arguments. `pool` fetches the tables."""
         keep_stored(locations, targets)
         sort(locations, targets)
-        groups = list(split(locations, PACK_SHIFT))
-        tables = self._node.host.map(pool, lambda group: self.table(group[0], wait=wait), groups)
-        for (number, start, stop), table in zip(groups, tables, strict=True):
+        by_pack = list(split(locations, PACK_SHIFT))
+        tables = self._node.host.map(pool, lambda group: self.table(group[0], wait=wait), by_pack)
+        for (number, start, stop), table in zip(by_pack, tables, strict=True):
             packs = self.source(number)[1]
             some = locations[start:stop]
-            for first, last in _cut(table, some, packs.remote):
+            for first, last in _cut(table, some, packs.remote or as_if_remote):
                 yield Span(packs, table, some[first:last], targets[start + first : start + last])
 
-    def _decode(self, span: Span, targets: Words, out: Bytes, urgency: Urgency, keep: bool) -> None:
-        kept, wait = self._node.frames, urgency != "nowait"
-        # Beside a prefetch, reading ahead would mostly fetch the same bytes twice.
-        ahead = urgency == "demand" and span.packs.remote and not self._prefetches
-        ahead_bytes = _AHEAD_BYTES if ahead else 0
+    def _decode(self, span: Span, out: Bytes, urgency: Urgency, keep: bool) -> None:
+        """Uses up the span's arrays."""
+        packs, _, locations, targets = span
+        waited_for = urgency == "demand" and keep and packs.remote
 
         def decode(table: Table) -> None:
-            frames, ends = _plan(table, span.locations)
-            # A read that wants most of several frames is a scan, and will not come back for them.
-            if not keep or len(targets) > max(_SCAN_PAGES, len(frames) * FRAME_PAGES // 2):
-                compressed = span.packs.frames(table, frames, ahead_bytes, wait=wait)
-                try:
-                    return table.slots.unpack(compressed, ends, span.locations, targets, out)
-                except ValueError:
-                    raise Damaged(table.data_name, "a frame does not decode to its pages") from None
-            held = {frame: kept.get((table.data_name, frame)) for frame in frames}
-            missing = [frame for frame in frames if not held[frame]]
-            fetched = iter(span.packs.frames(table, missing, ahead_bytes, wait=wait))
-            codec, start = span.packs.codec(table), 0
-            for frame, end in zip(frames, ends, strict=True):
-                if not (decoded := held[frame]):
-                    decoded = codec.decode(frame, next(fetched), table.frame_pages[frame])
-                    kept.put((table.data_name, frame), decoded, len(decoded))
-                table.slots.pick(decoded, span.locations[start:end], targets[start:end], out)
-                start = end
+            data, offsets = packs.data(table), table.offsets
+            if keep:
+                self.reader.add(locations[0] >> PACK_SHIFT, data)
+            data.read(locations, targets, out, keep)
+            if not locations:
+                return
+            if packs.remote and urgency == "nowait":
+                raise WouldWait
+            if waited_for and self.missed:
+                self.missed(locations[0])
+            frames = plan(table, locations)[0]
+            start, stop = offsets[frames[0]], offsets[frames[-1] + 1]
+            ahead_until = min(start + _AHEAD_BYTES, offsets[-1]) if waited_for else 0
+            data.read(locations, targets, out, keep, packs.fetch(table.data_name, start, stop, ahead_until))
+            if locations:
+                frame = plan(table, locations)[0][0]
+                raise Damaged(table.data_name, f"frame {frame} is lost or fails its check")
 
-        self._with_current_table(span, decode, wait=wait)
+        self._with_current_table(span, decode, wait=urgency != "nowait")
 
-    def _with_current_table(self, span: Span, use: Callable[[Table], object], *, wait: bool = True) -> None:
+    def _with_current_table(self, span: Span, use: Callable[[Table], _R], *, wait: bool = True) -> _R:
         """Thinning and repair move a pack's frames, so a failure stands only if its table has not changed."""
         table, retried = span.table, False
         while True:
             try:
-                use(table)
-                return
+                return use(table)
             except Damaged:
                 if span.packs.remote and not wait:
                     raise WouldWait from None
@@ -191,7 +231,8 @@ class Pages:
                     retried = True  # The bytes may have been spoiled on their way.
 
 
-def _plan(table: Table, locations: Words) -> tuple[Words, Words]:
+def plan(table: Table, locations: Words) -> tuple[Words, Words]:
+    """For sorted locations in one pack, return the frames needed and where each one's locations end."""
     try:
         return table.slots.plan(locations)
     except ValueError:
@@ -199,18 +240,19 @@ def _plan(table: Table, locations: Words) -> tuple[Words, Words]:
 
 
 def _cut(table: Table, locations: Words, remote: bool) -> Iterator[tuple[int, int]]:
-    """Split one pack's sorted locations at wide gaps, and into parts of bounded size."""
-    frames, ends = _plan(table, locations)
-    gap_bytes, most_pages = (
-        (_REMOTE_GAP_BYTES, _REMOTE_SPAN_PAGES) if remote else (_LOCAL_GAP_BYTES, _LOCAL_SPAN_PAGES)
-    )
+    """Split one pack's sorted locations into parts of bounded size and, for requests, at wide gaps."""
+    frames, ends = plan(table, locations)
     offsets, start = table.offsets, 0
+    most_pages = _REMOTE_SPAN_PAGES if remote else _LOCAL_SPAN_PAGES
     while start < len(locations):
         first = last = bisect_left(ends, start + 1)
+        if not remote:
+            last = max(first, bisect_left(ends, start + most_pages + 1) - 1)
         while (
-            last + 1 < len(frames)
+            remote
+            and last + 1 < len(frames)
             and ends[last + 1] - start <= most_pages
-            and offsets[frames[last + 1]] - offsets[frames[last] + 1] <= gap_bytes
+            and offsets[frames[last + 1]] - offsets[frames[last] + 1] <= _REMOTE_GAP_BYTES
             and offsets[frames[last + 1] + 1] - offsets[frames[first]] <= _SPAN_BYTES
         ):
             last += 1

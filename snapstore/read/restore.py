@@ -12,8 +12,8 @@ from snapstore.kernel.locations import count_up
 from snapstore.limits import MIB, PAGE
 from snapstore.read.image import planned
 from snapstore.read.maps import Map
-from snapstore.read.snapshot import View
 from snapstore.read.targets import Output
+from snapstore.read.view import View
 from snapstore.results import Progress
 
 _WRITEBACK_BYTES = 32 * MIB
@@ -55,9 +55,9 @@ def _write(view: View, maps: list[Map], fds: list[int], progress: Progress | Non
             for numbers, locations in page_map.scan():
                 yield count_up(file << FILE_SHIFT | numbers[0], len(numbers)), locations
 
-    def write(targets: Words, pages: Bytes) -> int:
-        write_pages(fds, sizes, targets, pages)
-        return len(pages)
+    def write(locations: Words, targets: Words, pages: Bytes) -> int:
+        write_pages(fds, sizes, locations, targets, pages)
+        return len(targets) * PAGE
 
     done = handed_over = 0
     for targets, locations in planned(wanted()):

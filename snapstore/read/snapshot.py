@@ -1,27 +1,23 @@
 """An open snapshot: pinned, and read as it is needed."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Self
 
-from snapstore.errors import Damaged, InvalidInput, NotFound, SnapstoreError
+from snapstore.errors import Damaged, InvalidInput
 from snapstore.formats import names
-from snapstore.formats.collection import State
-from snapstore.formats.hint import encode_hint
+from snapstore.formats.hint import BundleName, Hint
 from snapstore.formats.snapshot import Manifest
+from snapstore.host import abandon
 from snapstore.kernel.buffers import Words
-from snapstore.kernel.locations import count_up, distinct, joined, take
-from snapstore.limits import MAX_WORKING_SET_PAGES, PAGE
-from snapstore.read.hints import first_working_set
+from snapstore.kernel.locations import count_up, distinct, joined, packs_of, take, without, words
+from snapstore.limits import MAX_WORKING_SET_PAGES, PAGE, page_count
+from snapstore.read.bundles import PARTS_AHEAD, in_turn
+from snapstore.read.hints import first_hint, hint_holders
 from snapstore.read.image import Image, inside, located, planned
-from snapstore.read.maps import Map
-from snapstore.read.packs import Packs
-from snapstore.read.pages import Pages
-from snapstore.refs.node import Node
-from snapstore.refs.pins import Lease
-from snapstore.refs.revs import resolve
+from snapstore.read.view import View
 from snapstore.results import ImageInfo, SnapshotInfo
 
 
@@ -39,81 +35,13 @@ def describe(manifest: Manifest, stored_pages: Mapping[str, int] | None = None) 
     )
 
 
-class View:
-    """The maps of a snapshot that is kept from collection until `close`."""
-
-    def __init__(self, node: Node, rev: str, pages: Pages | None = None) -> None:
-        self.node = node
-        self.pages = pages or Pages(node)
-        self._held = ExitStack()
-        self._lease: Lease | None = None
-        self._maps: dict[str, Map] = {}
-        try:
-            self.chain = self._hold(rev)
-        except BaseException:
-            self.close()
-            raise
-        self.manifest = self.chain[0]
-        self.staged = self._lease is None
-
-    def _hold(self, rev: str) -> list[Manifest]:
-        """Return the snapshot and, if it is staged, its ancestors down to one that is in the store."""
-        node = self.node
-        state_before = node.objects.start(self._read_state)
-        snapshot: str | None = resolve(node, rev).id
-        chain = []
-        while snapshot and (staged := node.spool.find(snapshot)):
-            parent = staged.manifest.link.parent
-            if not node.spool.hold(snapshot, parent, self._held):
-                break
-            self.pages.add_spooled(
-                staged.manifest.writer, Packs(node.spool.objects(snapshot, parent), None, node.tables)
-            )
-            chain.append(staged.manifest)
-            snapshot = parent
-        if snapshot and chain:
-            # A staged snapshot's pin on its base lasts as long as its folder is held.
-            chain.append(node.snapshots.live(snapshot))
-        elif snapshot:
-            self._lease = Lease(node.handshake, snapshot, state_before.result())
-            self._held.callback(self._lease.close)
-            chain.append(self._lease.manifest)
-        return chain
-
-    def _read_state(self) -> tuple[State, str | None] | None:
-        with suppress(Damaged):
-            return self.node.handshake.read()
-        return None
-
-    def map(self, image: str) -> Map:
-        if image not in self.manifest.images:
-            has = ", ".join(map(repr, self.manifest.images))
-            raise NotFound(f"snapshot {self.manifest.link.id} has no image {image!r}; it has {has}")
-        if image not in self._maps:
-            layers = []
-            for manifest in self.chain:
-                layers.append(manifest)
-                if not manifest.images[image].over_parent:
-                    break
-            page_map = None
-            for manifest in reversed(layers):
-                page_map = Map(self.pages, manifest, image, page_map)
-            if page_map:
-                self._maps[image] = page_map
-        return self._maps[image]
-
-    def explain(self, error: Damaged) -> SnapstoreError:
-        return self._lease.explain(error) if self._lease else error
-
-    def close(self) -> None:
-        self._held.close()
-
-
 class Snapshot:
     """What `Store.open` returns. Close it, or use it in a `with`, to release its pin."""
 
     def __init__(self, view: View) -> None:
         self._view = view
+        self._bundles: Sequence[BundleName] | None = None
+        """Those of the hint that was last read."""
         self.id = view.manifest.link.id
 
     def __enter__(self) -> Self:
@@ -141,17 +69,37 @@ class Snapshot:
 
     def working_set(self) -> dict[str, Words]:
         """Return the page numbers last saved for this snapshot, or else for its nearest ancestor."""
-        chain, images = self._view.chain, self._view.manifest.images
-        candidates = [*(manifest.link.id for manifest in (*chain[:2], chain[-1])), *chain[-1].hints]
-        found = first_working_set(self._view.node, list(dict.fromkeys(candidates)))
-        return {name: inside(pages, images[name].size) for name, pages in found.items() if name in images}
+        view, images = self._view, self._view.manifest.images
+        hint = view.head_start.take_hint() if view.head_start else None
+        hint = hint or first_hint(view.node, hint_holders(view.chain))
+        self._bundles = hint.bundles
+        return {
+            name: inside(pages, images[name].size) for name, pages in hint.pages.items() if name in images
+        }
 
     def save_working_set(self, pages: Mapping[str, Iterable[int]]) -> None:
-        """Replace the hint of which pages a VM resumed from here will touch. Children inherit it."""
-        numbers = {name: inside(some, self._view.map(name).size) for name, some in pages.items()}
+        """Replace the hint of which pages a VM resumed from here will touch. Children inherit it.
+
+        Give each image's pages in the order in which they are needed. If they lie scattered, they are also
+        stored again together, in that order.
+        """
+        from snapstore.read.bundling import bundle
+
+        view = self._view
+        maps = {name: view.map(name) for name in view.manifest.images}
+        given = {name: list(dict.fromkeys(some)) for name, some in pages.items()}
+        numbers = {name: inside(some, view.map(name).size) for name, some in given.items()}
         if sum(map(len, numbers.values())) > MAX_WORKING_SET_PAGES:
             raise InvalidInput(f"a working set has at most {MAX_WORKING_SET_PAGES} pages")
-        self._view.node.objects.put(names.HINTS + self.id, encode_hint(numbers))
+        ends = {name: page_count(page_map.size) for name, page_map in maps.items()}
+        in_order = {name: words(page for page in some if page < ends[name]) for name, some in given.items()}
+        if self._bundles is None:
+            self.working_set()
+        bundles: Sequence[BundleName] = ()
+        with suppress(Damaged):  # `verify` and the reader of such a page will say so.
+            bundles = bundle(view.node, self.id, maps, in_order, self._bundles or ())
+        view.node.objects.put(names.HINTS + self.id, Hint(numbers, bundles).encode())
+        self._bundles = bundles
 
     def prefetch(
         self, pages: Mapping[str, Iterable[int]], arrived: Callable[[str, Words], None] | None = None
@@ -162,6 +110,7 @@ class Snapshot:
         """
         view, images = self._view, list(pages)
         try:
+            view.pages.bundles.use(self._bundles or ())
             maps = [(view.map(name), some) for name, some in pages.items()]
             found = view.node.objects.each(lambda pair: located(*pair), maps)
             numbers = joined(some for some, _ in found)
@@ -174,6 +123,33 @@ class Snapshot:
                     if arrived and start < stop:
                         arrived(image, take(numbers, places[start:stop]))
 
-            view.pages.prefetch(joined(some for _, some in found), count_up(0, len(numbers)), announce)
+            locations = joined(some for _, some in found)
+            if view.node.backend.remote:
+                self._bring(locations, announce)
+            else:
+                for number in packs_of(without(locations, view.pages.reader.copies(locations))):
+                    view.pages.introduce(number)
         except Damaged as error:
             raise view.explain(error) from None
+
+    def _bring(self, locations: Words, announce: Callable[[Words], None]) -> None:
+        """Take from bundles what they hold, and the rest from packs at the same time."""
+        pages, host = self._view.pages, self._view.node.host
+        places = count_up(0, len(locations))
+        parts = {(bundle, part): some for bundle, part, some in pages.bundles.parts(locations, places)}
+        copies, refused = pages.reader.copies(locations), words()
+
+        def from_bundles() -> None:
+            order = in_turn(list(parts))
+            for key, _ in zip(
+                order, host.map("transfer", lambda it: it[0].bring(it[1]), order, PARTS_AHEAD), strict=True
+            ):
+                announce(parts[key]) if key[0].open() else refused.extend(parts[key])
+
+        job = host.submit("demand", from_bundles)
+        try:
+            pages.prefetch(without(locations, copies), without(places, copies), announce)
+            job.result()
+        finally:
+            abandon([job])
+        pages.prefetch(take(locations, refused), refused, announce)

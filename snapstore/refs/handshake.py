@@ -40,12 +40,14 @@ class Handshake:
         self.objects = objects
         self.branches = branches
         self.snapshots = snapshots
+        self.last_read: tuple[State, str | None] | None = None
         self._cache = cache
         self._catalogue: tuple[str, Catalogue] | None = None
 
     def read(self) -> tuple[State, str | None]:
         state, version = self.objects.read(names.STATE, State.decode)
-        return state or State(), version
+        found = self.last_read = state or State(), version
+        return found
 
     def swap(self, state: State, expected: str | None) -> None:
         self.objects.swap(names.STATE, state.encode(self.objects.host.random(8)), expected)

@@ -22,14 +22,18 @@ if TYPE_CHECKING:
     from snapstore.formats.table import Table
 
 
+def place_of(backend: Backend) -> str:
+    """A store copied file by file keeps its id and then diverges, so local folders also name its place."""
+    return xxhash.xxh3_64_hexdigest(backend.location.encode(errors="replace"))
+
+
 class Node:
     def __init__(self, backend: Backend, config: Config, settings: Settings, host: Host) -> None:
         self.backend = backend
         self.host = host
         self.page_key, sealer = config.unlock(settings.key, backend.location)
         self.objects = Objects(backend, sealer, host)
-        # A store copied file by file keeps its id and then diverges, so the place counts too.
-        place = xxhash.xxh3_64_hexdigest(backend.location.encode(errors="replace"))
+        place = place_of(backend)
         self.cache = Cache(settings.cache, f"store-{config.id}{place}", settings.cache_size)
         self.object_cache = self.cache if backend.remote else None
         self.spool = Spool(f"{settings.spool}/{config.id}-{place}", settings.spool_size, self.objects)
@@ -38,13 +42,12 @@ class Node:
         self.handshake = Handshake(self.objects, self.branches, self.snapshots, self.object_cache)
         self.pins = Pins(self.handshake)
         self.tables: Lru[str, Table] = Lru(48 * MIB)
-        self.frames: Lru[tuple[str, int], bytes] = Lru(64 * MIB)
 
     def uncached(self) -> "Node":
         """Return this node without its copies of tables and frames, to see what the store really has."""
         import copy
 
         node = copy.copy(self)
-        node.object_cache, node.tables, node.frames = None, Lru(48 * MIB), Lru(16 * MIB)
+        node.object_cache, node.tables = None, Lru(48 * MIB)
         node.snapshots = Snapshots(self.objects, None)
         return node

@@ -17,8 +17,17 @@ _LEASE = "lease"
 class Lease:
     """A reader's pin, renewed until it is closed."""
 
-    def __init__(self, handshake: Handshake, snapshot: str, before: tuple[State, str | None] | None) -> None:
-        """`before` is the collector's state as read earlier; None if it is damaged, which stops gc too."""
+    def __init__(
+        self,
+        handshake: Handshake,
+        snapshot: str,
+        before: tuple[State, str | None] | None,
+        meanwhile: Callable[[Manifest], None] | None = None,
+    ) -> None:
+        """`before` is the collector's state as read earlier; None if it is damaged, which stops gc too.
+
+        `meanwhile` is shown the snapshot before the pin is known to hold.
+        """
         self._handshake = handshake
         self._objects = objects = handshake.objects
         self._name = f"{names.PINS}{snapshot}.{_LEASE}-{objects.host.random(8).hex()}"
@@ -27,11 +36,16 @@ class Lease:
         try:
             try:
                 self.manifest = handshake.snapshots.live(snapshot)
+                if meanwhile:
+                    meanwhile(self.manifest)
             finally:
                 if publishing.result():
                     self._stop_renewing = objects.host.every(_RENEW_S, self._renew)
             if self._stop_renewing and before:
-                state, version = handshake.read()
+                try:
+                    state, version = handshake.read()
+                except Damaged:
+                    return
                 # No collection ended if the state stood still, so the snapshot need not be read again.
                 self.manifest = handshake.secure(
                     state, snapshot, self.manifest if version == before[1] else None

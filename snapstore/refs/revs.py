@@ -5,6 +5,7 @@ from typing import NamedTuple
 from snapstore.errors import Damaged, InvalidInput, NotFound
 from snapstore.formats import fields, names
 from snapstore.formats.branch import Branch
+from snapstore.refs.branches import Seen
 from snapstore.refs.node import Node
 
 _SHORTEST_PREFIX = 4
@@ -16,14 +17,17 @@ class Resolved(NamedTuple):
     """The stored branch through which it was found, if it was."""
 
 
-def resolve(node: Node, rev: str) -> Resolved:
-    """A full id is returned unchecked, which saves a request: whoever uses it reads it anyway."""
+def resolve(node: Node, rev: str, seen: Seen | None = None) -> Resolved:
+    """A full id is returned unchecked, which saves a request: whoever uses it reads it anyway.
+
+    `seen` is the branch that it names, if that was read at a time when nothing was staged.
+    """
     start, *steps = rev.split("~")
     if not start or not all(
         step == "" or (step.isascii() and step.isdigit() and len(step) < 10) for step in steps
     ):
         raise InvalidInput(f"{rev!r} is not a REV; write a branch or a snapshot id, then maybe ~N")
-    snapshot, branch = _find(node, start)
+    snapshot, branch = _find(node, start, seen)
     for taken in range(sum(int(step or 1) for step in steps)):
         staged = node.spool.find(snapshot)
         try:
@@ -38,14 +42,14 @@ def resolve(node: Node, rev: str) -> Resolved:
     return Resolved(snapshot, branch)
 
 
-def _find(node: Node, name: str) -> Resolved:
+def _find(node: Node, name: str, seen: Seen | None) -> Resolved:
     if names.is_id(name.lower()):
         return Resolved(name.lower(), None)
     names.check_branch(name)
     # The spool comes first: a flush moves the branch before it retires its entry.
     if staged := node.spool.entries(name):
         return Resolved(staged[-1].id, None)
-    branch = node.branches.read(name).branch
+    branch = (seen or node.branches.read(name)).branch
     if branch.line:
         return Resolved(branch.line.head, branch)
     matches = []

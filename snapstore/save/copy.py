@@ -11,7 +11,8 @@ from snapstore.kernel.buffers import Words
 from snapstore.read.compare import changed_pages
 from snapstore.read.image import planned
 from snapstore.read.maps import Map
-from snapstore.read.snapshot import Snapshot, View
+from snapstore.read.snapshot import Snapshot
+from snapstore.read.view import View
 from snapstore.refs.branches import check_epoch
 from snapstore.refs.handshake import until_not_aborted
 from snapstore.refs.node import Node

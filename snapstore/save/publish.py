@@ -8,7 +8,7 @@ from snapstore.formats.branch import Branch, Line
 from snapstore.formats.frames import STORE_LEVEL
 from snapstore.formats.snapshot import Link, Manifest
 from snapstore.local.index import open_index
-from snapstore.read.hints import first_working_set, inherited_hints
+from snapstore.read.hints import first_hint, inherited_hints
 from snapstore.read.pages import Pages
 from snapstore.refs.branches import Aborted, Seen, check_fence
 from snapstore.refs.handshake import Pending
@@ -101,7 +101,7 @@ def _write(
     check_deltas(sources, base)
     hints = node.objects.start(lambda: inherited_hints(node, base) if base else ())
     gathering = base and draft.link.depth % EVERY_DEPTH == 0
-    working_set = first_working_set(node, (base.link.id, *base.hints)) if base and gathering else None
+    working_set = first_hint(node, (base.link.id, *base.hints)).pages if base and gathering else None
     pages = Pages(node)
     packer = Packer(
         node.objects, node.object_cache, pages.numbers, pending.id, pending.state.epoch, STORE_LEVEL

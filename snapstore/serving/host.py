@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import fcntl
-import importlib.util
 import os
 import re
 import shutil
@@ -12,7 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from snapstore import accounts
 from snapstore.errors import Unsupported
+from snapstore.kernel.buffers import lib
 from snapstore.limits import PAGE
 from snapstore.results import StrPath
 from snapstore.sparse import data_ranges
@@ -38,7 +39,7 @@ def state_folder(name: str) -> Path:
     """A private folder for what must outlive a process and is no cache."""
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     folder = home.absolute() / "snapstore" / name
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    accounts.make_folders(str(folder), 0o700)
     return folder
 
 
@@ -53,8 +54,8 @@ def identity(pid: int) -> str | None:
 
 def fuse_problem() -> str | None:
     """Why this process cannot mount, and the fix; None if it can."""
-    if importlib.util.find_spec("pyfuse3") is None:
-        return "mounting needs pyfuse3: install libfuse3-dev and pkg-config, then snapstore[mount]"
+    if not lib.ps_fuse_load():
+        return "mounting needs libfuse 3: install fuse3"
     try:
         os.close(os.open("/dev/fuse", os.O_RDWR))
     except OSError as error:

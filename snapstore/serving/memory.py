@@ -6,19 +6,16 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
-from weakref import WeakSet
 
 from snapstore.errors import InvalidInput, SnapstoreError
-from snapstore.limits import PAGE, page_count
+from snapstore.limits import PAGE
 from snapstore.results import StrPath
-from snapstore.serving import handshake, host, sockets
-from snapstore.serving.faults import FaultLoop, PageFile
+from snapstore.serving import handshake, sockets
 from snapstore.serving.memory_vm import Vm, Vmm
 from snapstore.serving.source import DEADLINE_S, Source
-from snapstore.serving.working_set import RECORD_S, WorkingSet
+from snapstore.serving.working_set import RECORD_S, Runs, WorkingSet
 
 if TYPE_CHECKING:
     from snapstore import Snapshot
@@ -41,22 +38,21 @@ class MemoryServer:
         *,
         deadline_s: float = DEADLINE_S,
         record_s: float = RECORD_S,
+        fill: bool = True,
     ) -> None:
         self._record_s = record_s
         self._source = Source(snapshot, IMAGE, deadline_s)
         if not self._source.size or self._source.size % PAGE:
             raise InvalidInput(f"the image {IMAGE} has {self._source.size} bytes, so it is no guest's memory")
-        self._pages = PageFile(self._source.size, host.state_folder("pages"))
-        self._working_set = WorkingSet(snapshot)
+        self._working_set = WorkingSet(snapshot, images=[IMAGE], fill=fill)
         self._path = Path(path)
         self._listener = sockets.listen(path)
         self._slots = threading.BoundedSemaphore(MAX_VMS)
         self._lock = threading.Lock()
         self._vms: set[Vm] = set()
-        self._loops: WeakSet[FaultLoop] = WeakSet()
-        self._runs: list[tuple[int, int]] | None = None
+        self._runs: list[tuple[int, int]] = []
         self._closed = False
-        threading.Thread(target=self._prefetch, daemon=True).start()
+        threading.Thread(target=self._working_set.prefetch, args=(self._place,), daemon=True).start()
 
     def serve_forever(self) -> None:
         while not self._closed:
@@ -80,6 +76,7 @@ class MemoryServer:
         self._listener.close()
         for vm in vms:
             vm.vmm.kill("the memory server is stopping")
+        self._working_set.close()
         self._working_set.save()
 
     def __enter__(self) -> Self:
@@ -134,15 +131,13 @@ class MemoryServer:
         return regions
 
     def _run(self, vmm: Vmm, userfaultfd: int, regions: list[handshake.Region]) -> None:
-        with Vm(vmm, userfaultfd, regions, self._source, self._pages) as vm:
+        with Vm(vmm, userfaultfd, regions, self._source, self._working_set.touches[IMAGE]) as vm:
             with self._lock:
                 if self._closed:
                     raise SnapstoreError("the memory server is stopping")
                 self._vms.add(vm)
-                self._loops.add(vm.loop)
-                if self._runs is not None:
-                    vm.loop.place(self._runs)
-                recording = self._working_set.record(self._record_s, lambda: {IMAGE: vm.loop.touched()})
+                vm.loop.place(self._runs)
+                recording = self._working_set.record(self._record_s)
             log.info("serving process %d", vmm.pid)
             try:
                 vm.serve()
@@ -153,27 +148,11 @@ class MemoryServer:
         if recording:
             self._working_set.save()
 
-    def _prefetch(self) -> None:
-        runs = self._working_set.prefetch(self._decode).get(IMAGE, [])
-        try:
-            end = 0
-            for offset, length in [*self._source.image.data_ranges(), (self._source.size, 0)]:
-                self._pages.mark_zero(page_count(end), offset // PAGE)
-                end = offset + length
-        except (SnapstoreError, OSError) as error:
-            log.warning("cannot list the zero pages, so each is read on demand: %s", error)
+    def _place(self, runs: Runs) -> None:
         with self._lock:
-            self._runs = runs
-            for loop in self._loops:
-                loop.place(runs)
-
-    def _decode(self, hint: Mapping[str, Sequence[int]]) -> None:
-        if IMAGE in hint:
-            for pages, data in self._source.image.stream(hint[IMAGE]):
-                self._pages.store(pages, data)
-                with self._lock:
-                    for loop in self._loops:
-                        loop.wake()
+            self._runs += runs[IMAGE]
+            for vm in self._vms:
+                vm.loop.place(runs[IMAGE])
 
 
 def _close_all(descriptors: list[int]) -> None:

@@ -16,14 +16,13 @@ from collections.abc import Sequence
 from typing import Self
 
 from snapstore.errors import SnapstoreError, Unavailable
-from snapstore.limits import PAGE
 from snapstore.serving import sockets
-from snapstore.serving.faults import FaultLoop, PageFile
+from snapstore.serving.faults import FaultLoop
 from snapstore.serving.handshake import Region
-from snapstore.serving.source import Source, WouldWait
+from snapstore.serving.source import Source
+from snapstore.serving.working_set import Touches
 
 _REQUEST = struct.Struct("=QQ")
-_MAX_AHEAD_PAGES = 256
 _FETCHERS = 16
 _LOOP_FAILURES = {
     errno.EFAULT: "it faulted outside the regions that it announced",
@@ -98,25 +97,21 @@ class Vmm:
 
 class Vm:
     def __init__(
-        self, vmm: Vmm, userfaultfd: int, regions: Sequence[Region], source: Source, pages: PageFile
+        self, vmm: Vmm, userfaultfd: int, regions: Sequence[Region], source: Source, touches: Touches
     ) -> None:
         self.vmm = vmm
         self._source = source
-        self._pages = pages
         os.set_blocking(userfaultfd, False)
         self._wanted, self._wanting = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
-            self.loop = FaultLoop(userfaultfd, self._wanting, regions, pages)
+            self.loop = FaultLoop(userfaultfd, self._wanting, regions, source, touches)
         except OSError:
             self.__exit__()
             raise
         self._deadlines: dict[tuple[int, int], float] = {}
         self._jobs: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
         self._fetchers = 0
-        self._failures: dict[tuple[int, int], Exception] = {}
-        self._loop_failure: str | None = None
-        self._next_page = -1
-        self._ahead = 1
+        self._failure: SnapstoreError | None = None
 
     def serve(self) -> None:
         """Return when the VMM has ended. Raise when it must be ended."""
@@ -132,7 +127,7 @@ class Vm:
                     if descriptor != self._wanted:
                         return
                     for first, count in _REQUEST.iter_unpack(os.read(self._wanted, 256 * _REQUEST.size)):
-                        self._supply(first, count)
+                        self._start_fetch((first, count))
                 self._check()
         finally:
             self.loop.stop()
@@ -149,21 +144,9 @@ class Vm:
 
     def _run_loop(self) -> None:
         if error := self.loop.run():
-            self._loop_failure = _LOOP_FAILURES.get(error, f"its fault loop failed: {os.strerror(error)}")
-
-    def _supply(self, first: int, count: int) -> None:
-        if not self._pages.knows(first, count):
-            self._ahead = min(2 * self._ahead, _MAX_AHEAD_PAGES) if first == self._next_page else 1
-            self._next_page = min(first + max(count, self._ahead), self._pages.pages)
-            try:
-                data = self._source.read_now(first * PAGE, (self._next_page - first) * PAGE)
-                self._pages.store(range(first, self._next_page), data)
-            except (WouldWait, SnapstoreError):
-                # Only the unit itself decides the VM's fate, not what was to be read ahead of it.
-                self._next_page = first + count
-                self._start_fetch((first, count))
-                return
-        self.loop.wake()
+            self._failure = SnapstoreError(
+                _LOOP_FAILURES.get(error, f"its fault loop failed: {os.strerror(error)}")
+            )
 
     def _start_fetch(self, unit: tuple[int, int]) -> None:
         if unit not in self._deadlines:
@@ -174,20 +157,19 @@ class Vm:
                 threading.Thread(target=self._fetch_forever, daemon=True).start()
 
     def _fetch_forever(self) -> None:
-        for first, count in iter(self._jobs.get, None):
+        for unit in iter(self._jobs.get, None):
             try:
-                self._pages.store(range(first, first + count), self._source.read(first * PAGE, count * PAGE))
+                pages = self._source.fetch(*unit)
+                # First, so that the loop can ask for the unit again.
+                del self._deadlines[unit]
+                self.loop.supply(unit[0], pages)
             except Exception as error:
-                self._failures[first, count] = error
-            self.loop.wake()
+                self._failure = Unavailable(f"page {unit[0]} of its memory cannot be fetched: {error}")
 
     def _check(self) -> None:
-        if self._loop_failure:
-            raise SnapstoreError(self._loop_failure)
-        for unit, deadline in list(self._deadlines.items()):
-            failure = self._failures.pop(unit, None)
-            if self._pages.knows(*unit):
-                del self._deadlines[unit]
-            elif failure or time.monotonic() > deadline:
-                cause = failure or f"the store gave no answer in {self._source.deadline_s:g} s"
-                raise Unavailable(f"page {unit[0]} of its memory cannot be fetched: {cause}")
+        if self._failure:
+            raise self._failure
+        for (page, _), deadline in list(self._deadlines.items()):
+            if time.monotonic() > deadline:
+                cause = f"the store gave no answer in {self._source.deadline_s:g} s"
+                raise Unavailable(f"page {page} of its memory cannot be fetched: {cause}")

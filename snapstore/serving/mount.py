@@ -40,6 +40,7 @@ class Mount:
         writable: bool,
         options: Mapping[str, object],
         deadline_s: float,
+        fill: bool = True,
     ) -> None:
         self.kept: str | None = None
         self._store = store
@@ -54,8 +55,7 @@ class Mount:
                 )
             self.server = PageServer(store.location, self._folder, at=at, deadline_s=deadline_s, **options)
             undo.callback(self.server.close)
-            info = store.show(rev) if writable else None
-            self.view = self.server.attach(info.id if info else rev, writable=info.images if info else ())
+            self.view = self.server.attach(rev, writable=writable or (), fill=fill)
             note = {
                 "version": _NOTE_VERSION,
                 "store": store.location,

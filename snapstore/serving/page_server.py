@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Self, cast
+from typing import IO, Literal, Self, cast
 
 from snapstore.errors import Conflict, InvalidInput, Unsupported
 from snapstore.results import StrPath
@@ -18,7 +18,6 @@ from snapstore.serving.source import DEADLINE_S
 from snapstore.serving.view import FILE_SYSTEM, View
 from snapstore.serving.working_set import RECORD_S
 
-_READ_AHEAD_KIB = 16
 _PREDECESSOR_S = 25
 
 
@@ -87,15 +86,20 @@ class PageServer:
         self,
         rev: str,
         *,
-        writable: Iterable[str] = (),
+        writable: Iterable[str] | Literal[True] = (),
         uid: int | None = None,
         prefetch: bool = True,
         record_s: float = RECORD_S,
+        fill: bool = True,
     ) -> View:
-        """Pin a snapshot and show its images. `uid` comes to own the writable ones."""
-        found = control.call(
-            self._control, "attach", rev=rev, writable=list(writable), uid=uid, record_s=record_s
-        )
+        """Pin a snapshot and show its images. `uid` comes to own the writable ones; `True` means all.
+
+        `prefetch` fetches its working set at once. With `fill`, the rest of it follows once reads have had
+        to wait for the bucket. Views of one snapshot share a fill, which the first of them decides.
+        """
+        options = {"uid": uid, "record_s": record_s, "prefetch": prefetch, "fill": fill}
+        images = True if writable is True else list(writable)
+        found = control.call(self._control, "attach", rev=rev, writable=images, **options)
         view = View(
             self._control, self.mountpoint if self._flat else self.mountpoint / found["name"], **found
         )
@@ -184,15 +188,10 @@ def _free_mountpoint(at: StrPath) -> Path:
 def _tune(device: int) -> None:
     """Settings that only root may make. Without them the mount is slower, and as correct."""
     disk = f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}"
-    connection = f"/sys/fs/fuse/connections/{os.minor(device)}"
     settings = {
-        # A guest's faults are scattered. The default reads 32 pages for each, and bloats the working set.
-        f"{disk}/read_ahead_kb": _READ_AHEAD_KIB,
         # By default FUSE may hold 1% of the host's dirty pages, and a guest that dirties more must sleep.
         f"{disk}/max_ratio": 100,
         f"{disk}/strict_limit": 0,
-        f"{connection}/max_background": 64,
-        f"{connection}/congestion_threshold": 48,
     }
     for path, value in settings.items():
         with contextlib.suppress(OSError):

@@ -2,21 +2,19 @@
 
 import itertools
 import logging
-import os
 import secrets
 import shutil
 import stat
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from snapstore.errors import InvalidInput, NotFound
-from snapstore.kernel.buffers import Bytes
-from snapstore.limits import PAGE
 from snapstore.serving.arrivals import Arrivals
 from snapstore.serving.layers import Overlay
+from snapstore.serving.nodes import ROOT_INODE, File, Folder, Node
 from snapstore.serving.source import Source
 from snapstore.serving.working_set import Runs, WorkingSet
 
@@ -24,36 +22,7 @@ if TYPE_CHECKING:
     from snapstore import Snapshot
     from snapstore.store import Store
 
-ROOT_INODE = 1
-
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False, kw_only=True)
-class Node:
-    inode: int
-    mode: int
-    uid: int = field(default_factory=os.geteuid)
-    gid: int = field(default_factory=os.getegid)
-    time: float = 0
-
-
-@dataclass(eq=False, kw_only=True)
-class Folder(Node):
-    children: dict[bytes, Node] = field(default_factory=dict)
-
-
-@dataclass(eq=False, kw_only=True)
-class File(Node):
-    source: Source
-    working_set: WorkingSet
-    arrivals: Arrivals
-    overlay: Overlay | None = None
-
-    def base_now(self, offset: int, length: int) -> Bytes:
-        first = offset // PAGE
-        self.working_set.touch(self.source.name, first, (offset + length - 1) // PAGE + 1 - first)
-        return self.arrivals.take(self.source.name, offset, length) or self.source.read_now(offset, length)
 
 
 @dataclass(eq=False)
@@ -95,8 +64,17 @@ class Tree:
         self._views: dict[str, _View] = {}
         self._lock = threading.Lock()
 
-    def attach(self, rev: str, writable: Sequence[str], uid: int | None, record_s: float) -> dict[str, Any]:
-        shared = self._acquire(rev)
+    def attach(
+        self,
+        rev: str,
+        writable: Sequence[str] | Literal[True],
+        uid: int | None,
+        record_s: float,
+        prefetch: bool = True,
+        fill: bool = True,
+    ) -> dict[str, Any]:
+        shared = self._acquire(rev, prefetch, fill)
+        writable = list(shared.files) if writable is True else writable
         name = secrets.token_hex(8)
         try:
             if unknown := sorted(set(writable) - set(shared.files)):
@@ -146,11 +124,14 @@ class Tree:
         if (found := self._view(view)).recording:
             found.shared.working_set.save()
 
+    def check(self, view: str) -> None:
+        for overlay in self._view(view).overlays.values():
+            overlay.check()
+
     def freeze(self, view: str) -> dict[str, Any]:
         found = self._view(view)
         with found.lock:
-            for overlay in found.overlays.values():
-                overlay.check()
+            self.check(view)
             found.generation += 1
             for overlay in found.overlays.values():
                 overlay.freeze(found.generation)
@@ -188,12 +169,12 @@ class Tree:
             found = self._views.pop(view, None)
             if found is None:
                 return
-            for image in found.overlays:
-                del self.nodes[found.folder.children[image.encode()].inode]
+            self._remove([found.folder.children[image.encode()] for image in found.overlays])
             if not self._flat:
                 del self.root.children[view.encode()], self.nodes[found.folder.inode]
-        for overlay in found.overlays.values():
-            overlay.close()
+        with found.lock:
+            for overlay in found.overlays.values():
+                overlay.close()
         if not keep_layers:
             shutil.rmtree(self._layers / view, ignore_errors=True)
         if found.recording:
@@ -218,16 +199,22 @@ class Tree:
             raise NotFound("the view is closed")
         return view
 
-    def _acquire(self, rev: str) -> _Shared:
+    def _remove(self, files: Iterable[Node]) -> None:
+        for file in files:
+            del self.nodes[file.inode]
+            if isinstance(file, File):
+                file.close()
+
+    def _acquire(self, rev: str, prefetch: bool, fill: bool) -> _Shared:
         with self._lock:
             if (shared := self._shared.get(rev)) is not None:
                 shared.views += 1
                 return shared
-        snapshot = self._store.open(rev)
+        snapshot = self._store.open(rev, expect="working set" if prefetch else "pages")
         try:
-            working_set = WorkingSet(snapshot)
-            opened = _Shared(snapshot, working_set, Arrivals(snapshot, working_set))
-            opened.files = {image: self._file(opened, image, None) for image in snapshot.info.images}
+            working_set = WorkingSet(snapshot, fill=fill)
+            opened = _Shared(snapshot, working_set, Arrivals(working_set))
+            opened.files = {image: self._file(opened, image, None) for image in working_set.touches}
         except BaseException:
             snapshot.close()
             raise
@@ -236,6 +223,7 @@ class Tree:
             shared.views += 1
             self.nodes.update({file.inode: file for file in shared.files.values()})
         if shared.snapshot is not snapshot:
+            working_set.close()
             snapshot.close()
         return shared
 
@@ -245,18 +233,16 @@ class Tree:
             if shared.views:
                 return
             del self._shared[shared.snapshot.id]
-            for file in shared.files.values():
-                del self.nodes[file.inode]
-        shared.arrivals.close()
+            self._remove(shared.files.values())
+        shared.working_set.close()
         shared.snapshot.close()
 
     def _file(self, shared: _Shared, image: str, overlay: Overlay | None) -> File:
         return File(
             inode=next(self._inodes),
             mode=stat.S_IFREG | (0o600 if overlay else 0o444),
-            time=shared.snapshot.info.time,
+            time=shared.snapshot._view.manifest.link.time,
             source=Source(shared.snapshot, image, self._deadline_s),
-            working_set=shared.working_set,
-            arrivals=shared.arrivals,
+            touches=shared.working_set.touches[image],
             overlay=overlay,
         )

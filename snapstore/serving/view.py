@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import queue
 import threading
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -16,6 +17,7 @@ from snapstore.results import Delta, Patch, StrPath
 from snapstore.serving import control, host, sockets
 
 FILE_SYSTEM = "fuse.snapstore"
+_CHECK_ROOM_S = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -100,9 +102,30 @@ class View:
         return self._folder / image
 
     def flush(self) -> None:
-        """Move the kernel's dirty pages into the layers. Before a pause, this shortens the freeze."""
-        for image in self.writable:
-            sync(self.path(image))
+        """Move the kernel's dirty pages into the layers. Before a pause, this shortens the freeze.
+
+        Raises NoSpace while the layers' disk is full. The pages are kept, and land once there is room.
+        """
+        outcomes: queue.SimpleQueue[SnapstoreError | None] = queue.SimpleQueue()
+
+        def write_back() -> None:
+            try:
+                for image in self.writable:
+                    sync(self.path(image))
+            except SnapstoreError as error:
+                outcomes.put(error)
+            outcomes.put(None)
+
+        # On a thread, since nothing can interrupt a sync that waits for room.
+        threading.Thread(target=write_back, name="flush", daemon=True).start()
+        while True:
+            try:
+                failure = outcomes.get(timeout=_CHECK_ROOM_S)
+                break
+            except queue.Empty:
+                self.call("check")
+        if failure:
+            raise failure
 
     def freeze(self) -> Frozen:
         """Close the layers to writes and open new ones. Pause the VM first."""

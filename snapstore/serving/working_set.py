@@ -8,19 +8,20 @@ then touched. Stale pages leave that way, and a page that is in use is never dro
 import logging
 import random
 import threading
-from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING
 
 from snapstore.errors import SnapstoreError
-from snapstore.limits import PAGE, page_count
+from snapstore.kernel.buffers import Words, checked, filled, lib, owned, u64
+from snapstore.kernel.locations import distinct, joined, stretches, words
+from snapstore.limits import MAX_WORKING_SET_PAGES, PAGE, page_count
 
 if TYPE_CHECKING:
     from snapstore import Snapshot
 
 RECORD_S = 10.0
 
-RUN_PAGES = 32
+_RUN_PAGES = 32
 """What the kernel reads for one piece of advice."""
 _ON_TRIAL = 1 / 8
 _PLACED_PAGES = (64 << 20) // PAGE
@@ -28,108 +29,147 @@ _WORTH_SAVING = 0.02
 _SCAN_PAGES = (16 << 20) // PAGE
 
 Runs = dict[str, list[tuple[int, int]]]
-Touched = Callable[[], Mapping[str, Iterable[tuple[int, int]]]]
+"""(first page, count) pairs, by image."""
 
 log = logging.getLogger(__name__)
+
+
+class Touches:
+    """The pages of one image that C was asked for, in order."""
+
+    def __init__(self) -> None:
+        self.handle = owned(lib.ps_touches_new(), lib.ps_touches_free)
+
+    def start(self) -> None:
+        checked(lib.ps_touches_start(self.handle, MAX_WORKING_SET_PAGES))
+
+    def add(self, first: int, count: int) -> None:
+        lib.ps_touches_add(self.handle, first, count)
+
+    def stop(self) -> Words:
+        pages = filled(lib.ps_touches_stop(self.handle))
+        lib.ps_touches_take(self.handle, u64(pages))
+        return pages
 
 
 class WorkingSet:
     """The hint of one open snapshot. It is only a hint, so failures are logged and never raised."""
 
-    def __init__(self, snapshot: "Snapshot") -> None:
+    def __init__(
+        self, snapshot: "Snapshot", *, images: Collection[str] | None = None, fill: bool = True
+    ) -> None:
+        """It prefetches for `images`, or for all. With `fill`, the rest of them follows behind the faults."""
+        from snapstore.read.fill import Fill
+
         self._snapshot = snapshot
-        self._pages = {name: page_count(image.size) for name, image in snapshot.info.images.items()}
-        self._hint: dict[str, list[int]] | None = None
-        self.placed: Runs = {}
-        self._touched: Runs | None = None
-        self._elsewhere: Touched = dict
+        self._pages = {name: page_count(image.size) for name, image in snapshot._view.manifest.images.items()}
+        self._images = [name for name in self._pages if images is None or name in images]
+        self.touches = {name: Touches() for name in self._images}
+        self._fill = Fill(snapshot._view, self._images) if fill else None
+        self._hint: dict[str, Words] | None = None
+        self._placed: dict[str, list[int]] = {name: [] for name in self._images}
         self._timer: threading.Timer | None = None
+        self._recording = False
         self._fetched = False
         self._loading = threading.Lock()
         self._fetching = threading.Lock()
         self._saving = threading.Lock()
 
-    def prefetch(self, fetch: Callable[[Mapping[str, Sequence[int]]], None] | None = None) -> Runs:
-        """Bring the hint's pages to this node, once. Return those to put in place ahead of their faults."""
+    def prefetch(self, place: Callable[[Runs], None]) -> None:
+        """Bring the hint's pages to this node, once. As they come, `place` gets those to put in the VM."""
         with self._fetching:
             try:
-                hint = self._load()
-                if hint and not self._fetched:
-                    (fetch or self._snapshot.prefetch)(hint)
+                if not self._fetched:
+                    self._fetch(
+                        {name: pages for name, pages in self._load().items() if name in self._images}, place
+                    )
                 self._fetched = True
             except (SnapstoreError, OSError) as error:
                 log.warning("cannot prefetch the working set of %s: %s", self._snapshot.id, error)
-                return {}
-        return self.placed
 
-    def record(self, seconds: float, elsewhere: Touched = dict) -> bool:
-        """Start the only recording: later VMs find pages in place, and would show too little.
-
-        `elsewhere` is asked at its end for the pages that were touched without a call to `touch`.
-        """
+    def record(self, seconds: float) -> bool:
+        """Start the only recording: later VMs find pages in place, and would show too little."""
         if self._timer is not None or seconds <= 0:
             return False
-        self._touched = {name: [] for name in self._pages}
-        self._elsewhere = elsewhere
+        for touches in self.touches.values():
+            touches.start()
+        self._recording = True
         self._timer = threading.Timer(seconds, self.save)
         self._timer.daemon = True
         self._timer.start()
         return True
 
-    def touch(self, image: str, first: int, count: int) -> None:
-        if (touched := self._touched) is not None:
-            touched[image].append((first, count))
-
     def save(self) -> None:
-        """End the recording, and store the hint if it has gained enough."""
+        """End the recording, and store the hint if that gains enough."""
         with self._saving:
-            touched, self._touched = self._touched, None
-            if touched is None or self._timer is None:
+            if not self._recording or self._timer is None:
                 return
+            self._recording = False
             self._timer.cancel()
-            for name, runs in self._elsewhere().items():
-                touched[name] += runs
-            self._elsewhere = dict
             try:
-                self._store({name: pages_of(runs) for name, runs in touched.items()})
+                self._store({name: touches.stop() for name, touches in self.touches.items()})
             except (SnapstoreError, OSError) as error:
                 log.warning("cannot store the working set of %s: %s", self._snapshot.id, error)
 
-    def _store(self, touched: dict[str, set[int]]) -> None:
+    def close(self) -> None:
+        if self._fill:
+            self._fill.close()
+
+    def _fetch(self, hint: dict[str, Words], place: Callable[[Runs], None]) -> None:
+        share = min(1 - _ON_TRIAL, _PLACED_PAGES / max(sum(map(len, hint.values())), 1))
+        awaited: dict[str, set[int]] = {}
+        announcing = threading.Lock()
+
+        def arrived(image: str, pages: Iterable[int]) -> None:
+            with announcing:
+                if image not in awaited:
+                    awaited[image] = pages_of(run for run in runs_of(hint[image]) if random.random() < share)
+                ready = sorted(awaited[image].intersection(pages))
+                awaited[image].difference_update(ready)
+                self._placed[image] += ready
+            if ready:
+                place({image: runs_of(words(ready))})
+
+        if hint:
+            self._snapshot.prefetch(hint, arrived)
+        # What is left needed no request: zero pages, or all the pages of a local store.
+        for image, pages in hint.items():
+            arrived(image, pages)
+        if self._fill:
+            self._fill.begin(self._locations(hint))
+
+    def _locations(self, pages: dict[str, Words]) -> Words:
+        return joined(self._snapshot._view.map(name).locate(some) for name, some in pages.items())
+
+    def _store(self, touched: dict[str, Words]) -> None:
         old = self._load()
-        new = {}
+        new: dict[str, Collection[int]] = dict(old)
         gained = 0
         for name, pages in touched.items():
-            before = set(old.get(name, ()))
+            used = dict.fromkeys([*self._placed[name], *pages])
             # An image that was not used, or was read whole as by a copy or a Full, teaches nothing.
-            used = pages | pages_of(self.placed.get(name, ()))
-            if not pages or len(used) > max(_SCAN_PAGES, 0.9 * self._pages[name]):
-                new[name] = before
-                continue
-            new[name] = used
-            gained += len(pages - before)
+            if pages and len(used) <= max(_SCAN_PAGES, 0.9 * self._pages[name]):
+                new[name] = used
+                gained += len(used.keys() - set(old.get(name, ())))
         total = sum(map(len, old.values()))
         lost = total + gained - sum(map(len, new.values()))
-        if gained > _WORTH_SAVING * total or lost > total / 4:
-            hint = {name: array("Q", sorted(pages)) for name, pages in new.items() if pages}
-            self._snapshot.save_working_set(hint)
+        if gained > _WORTH_SAVING * total or lost > total / 4 or self._has_scattered(new):
+            self._snapshot.save_working_set({name: pages for name, pages in new.items() if pages})
 
-    def _load(self) -> dict[str, list[int]]:
+    def _has_scattered(self, hint: dict[str, Collection[int]]) -> bool:
+        """The same pages may need a new bundle: the first release wrote none, and saves change pages."""
+        from snapstore.read.bundling import is_scattered
+
+        if not self._fetched:
+            return False
+        pages = self._snapshot._view.pages
+        locations = self._locations({name: distinct(some) for name, some in hint.items()})
+        return is_scattered(pages, pages.unbundled(locations))
+
+    def _load(self) -> dict[str, Words]:
         with self._loading:
             if self._hint is None:
-                # An inherited hint may name images and pages that this snapshot lacks.
-                hint = {
-                    name: sorted(page for page in pages if page < self._pages[name])
-                    for name, pages in self._snapshot.working_set().items()
-                    if name in self._pages
-                }
-                total = sum(map(len, hint.values()))
-                share = min(1 - _ON_TRIAL, _PLACED_PAGES / max(total, 1))
-                self.placed = {
-                    name: [run for run in runs_of(pages, RUN_PAGES) if random.random() < share]
-                    for name, pages in hint.items()
-                }
-                self._hint = hint
+                self._hint = self._snapshot.working_set()
             return self._hint
 
 
@@ -137,16 +177,10 @@ def pages_of(runs: Iterable[tuple[int, int]]) -> set[int]:
     return {page for first, count in runs for page in range(first, first + count)}
 
 
-def runs_of(pages: Iterable[int], longest: int) -> list[tuple[int, int]]:
-    """Join neighbours into (first, count) pairs, in the order given."""
-    runs = []
-    first = count = 0
-    for page in pages:
-        if page != first + count or count == longest:
-            if count:
-                runs.append((first, count))
-            first, count = page, 0
-        count += 1
-    if count:
-        runs.append((first, count))
-    return runs
+def runs_of(pages: Words) -> list[tuple[int, int]]:
+    """Join neighbours into (first, count) pairs."""
+    return [
+        (at, min(_RUN_PAGES, first + count - at))
+        for first, count in stretches(pages)
+        for at in range(first, first + count, _RUN_PAGES)
+    ]

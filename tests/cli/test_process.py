@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from snapstore.kernel import zstd
+from snapstore.kernel import frames
 from tests.cli.shell import image
 
 A, B = image(1), image(2)
@@ -109,7 +109,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_result_stays_clean(sh, monkeypat
     [
         ("--help", {"snapstore.store", "typing", "json", "shutil"}),
         ("list", {"lmdb", "pyzstd"}),
-        ("restore vm mem=output", {"lmdb", "pyzstd"} if zstd.IN_C else {"lmdb"}),
+        ("restore vm mem=output", {"lmdb", "pyzstd"} if frames.IN_C else {"lmdb"}),
     ],
 )
 def test_a_command_loads_only_what_it_uses(sh, line, unwanted):

@@ -63,7 +63,7 @@ def test_root_leaves_nothing_of_its_own_in_a_store_cache_or_spool(home):
     with acting_as(ALICE):
         Store.init(home / "store").close()
     use(home)
-    assert [path for path in home.rglob("*") if path.lstat().st_uid != ALICE and path.name != "usage"] == []
+    assert [path for path in home.rglob("*") if path.lstat().st_uid != ALICE] == []
     with acting_as(ALICE):
         use(home)
         with opened(home) as store:

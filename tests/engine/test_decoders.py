@@ -8,13 +8,10 @@ import pytest
 import pyzstd
 
 from fuzz.stored import check, seeds
-from snapstore import Damaged
 from snapstore.formats.envelope import Sealer
 from snapstore.formats.frames import FrameCodec
 from snapstore.formats.hint import decode_hint
-from snapstore.kernel import zstd
-from snapstore.kernel.locations import FIRST_STORED, words
-from snapstore.kernel.packs import Slots
+from snapstore.kernel import frames
 from tests.support.images import page, pages
 
 ODD_VALUES = [b"null", b"-1", b"1e999", b"9" * 30, b'""', b"[]", b"{}", b"true", b"[[1]]", b"[" * 3000]
@@ -42,21 +39,27 @@ def test_mutated_bodies_decode_or_are_called_damaged(directory):
     assert outcomes == {True, False}
 
 
-@pytest.fixture(params=["libzstd", "pyzstd"])
-def each_decoder(request, monkeypatch):
-    if request.param == "pyzstd":
-        monkeypatch.setattr(zstd, "IN_C", False)
-    elif not zstd.IN_C:
-        pytest.skip("needs libzstd.so.1")
+@pytest.fixture(params=["the host's libraries", "Python's packages"])
+def each_decoder(request):
+    if not frames.use_host_libraries(request.param.startswith("the host")):
+        pytest.skip("needs libzstd.so.1 and libxxhash.so.0")
+    yield
+    frames.use_host_libraries()
 
 
-def test_each_decoder_restores_and_takes_only_one_whole_frame(each_decoder, directory):
+@pytest.mark.parametrize("secret", [None, b"k" * 32], ids=["plain", "encrypted"])
+def test_each_decoder_restores_and_takes_only_one_whole_frame(each_decoder, directory, secret):
     content = pages(300) + pages(300)[5 * 4096 :]
     directory.save(directory.node(), "main", content)
     assert directory.restored("main") == content
-    frame, codec = pyzstd.compress(pages(2)), FrameCodec(Sealer(), "data")
-    assert codec.decode(0, frame, 2) == pages(2)
-    for stored, count in (
+    frame, codec = pyzstd.compress(pages(2)), FrameCodec(Sealer(secret), "data")
+    stored = codec.close(7, frame)
+    assert codec.open(7, stored, 2) == pages(2)
+    assert codec.open(8, stored, 2) is None
+    assert FrameCodec(Sealer(secret), "other").open(7, stored, 2) is None
+    for at in (0, len(stored) // 2, len(stored) - 1):
+        assert codec.open(7, stored[:at] + bytes([stored[at] ^ 1]) + stored[at + 1 :], 2) is None
+    for compressed, count in (
         (frame, 1),
         (frame, 3),
         (frame[:-1], 2),
@@ -64,19 +67,15 @@ def test_each_decoder_restores_and_takes_only_one_whole_frame(each_decoder, dire
         (2 * frame, 4),
         (b"", 1),
     ):
-        with pytest.raises(Damaged):
-            codec.decode(0, stored, count)
-        with pytest.raises(ValueError):
-            slots = Slots((1 << count) - 1, bytes([count]), bytes(16 * count))
-            slots.unpack([stored], words([1]), words([FIRST_STORED]), words([0]), bytearray(4096))
+        assert codec.open(0, codec.close(0, compressed), count) is None
 
 
 def test_no_stored_length_makes_a_decoder_allocate_without_bound(each_decoder):
     bomb = pyzstd.compress(bytes(64 << 20))
     tracemalloc.start()
     try:
-        with pytest.raises(Damaged):
-            FrameCodec(Sealer(), "data").decode(0, bomb, 16)
+        codec = FrameCodec(Sealer(), "data")
+        assert codec.open(0, codec.close(0, bomb), 16) is None
         with pytest.raises(ValueError, match="too many"):
             decode_hint(b'{"mem":1}\n' + bytes(4) + b"\xff\xff\xff\x0f")
         assert tracemalloc.get_traced_memory()[1] < 1 << 20

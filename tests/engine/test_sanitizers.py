@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from native.build import pages
+from native.build import extension
 
 ROOT = Path(__file__).parents[2]
 LOAD_AND_TEST = """
@@ -24,21 +24,20 @@ def test_the_c_code_is_clean_under_sanitizers(tmp_path):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(runtime):
         pytest.skip("needs gcc's libasan")
-    builder = pages()
+    builder = extension()
     builder.emit_c_code(str(tmp_path / "module.c"))
     library, include = tmp_path / "_native.so", sysconfig.get_path("include")
-    sources = [tmp_path / "module.c", *ROOT.glob("native/pages/*.c")]
+    sources = [tmp_path / "module.c", *ROOT.glob("native/*/*.c")]
     flags = [
         "-O1",
         "-fsanitize=address,undefined",
         "-fno-sanitize-recover=all",
         "-Wno-psabi",
+        "-pthread",
         "-shared",
         "-fPIC",
     ]
-    subprocess.run(
-        ["gcc", *flags, f"-I{include}", f"-I{ROOT}/native/pages", *sources, "-o", library], check=True
-    )
+    subprocess.run(["gcc", *flags, f"-I{include}", f"-I{ROOT}/native", *sources, "-o", library], check=True)
     environment = os.environ | {
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",

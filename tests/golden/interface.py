@@ -63,7 +63,7 @@ def flag_facts(command, parser):
 def route_facts():
     node = MagicMock()
     node.egress.router = APIRouter()
-    node.egress.router.include_router(routes.secret_routes(MagicMock()))
+    node.egress.router.include_router(routes.secret_routes(MagicMock(), MagicMock()))
     node.egress.router.include_router(routes.decision_routes(MagicMock(), MagicMock()))
     node.settings.key, node.settings.domain = "key", None
     for path, methods in make_app(node, MagicMock(), MagicMock())._control.openapi()["paths"].items():

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import mmap
 import os
@@ -211,21 +212,88 @@ def test_a_bad_request_leaves_other_views_running(store, server):
         assert view.path("disk").read_bytes() == b"data"
 
 
-@pytest.mark.usefixtures("root")
-def test_a_write_that_failed_fails_every_later_freeze(store, tmp_path):
-    save(store, "vm", {"disk": bytes(4 * MIB)})
+@pytest.fixture
+def small_disk(root, tmp_path):
+    """Its file `ballast` takes most of it."""
     (tmp_path / "small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1M", "small", tmp_path / "small"], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=5M", "small", tmp_path / "small"], check=True)
+    (tmp_path / "small/ballast").write_bytes(bytes(4 * MIB))
+    return tmp_path / "small"
+
+
+def test_a_write_that_finds_no_room_in_time_fails_and_harms_no_later_one(store, small_disk):
+    expected = bytearray(4 * MIB)
+    save(store, "vm", {"disk": expected})
     with (
-        PageServer(store.location, tmp_path / "small") as server,
+        PageServer(store.location, small_disk / "server", deadline_s=0.3) as server,
         server.attach("vm", writable=["disk"]) as view,
     ):
         with pytest.raises(OSError, match="No space"):
             for offset in range(0, 4 * MIB, PAGE):
                 write(view.path("disk"), offset, b"x")
-        for _ in range(2):
-            with pytest.raises(NoSpace, match="a write to the mount was lost"):
-                view.freeze()
+                expected[offset] = ord("x")
+        (small_disk / "ballast").unlink()
+        expected[-1:] = b"y"
+        write(view.path("disk"), 4 * MIB - 1, b"y")
+        assert wrong_pages(read_cold(view.path("disk")), expected) == []
+        assert wrong_pages(restored(store, checkpoint(store, view), "disk"), expected) == []
+
+
+def test_dirty_pages_wait_for_room_and_hold_up_no_other_view(store, small_disk):
+    data = noise(3 * MIB)
+    save(store, "vm", {"mem": bytes(3 * MIB)})
+    with (
+        PageServer(store.location, small_disk / "server", deadline_s=0.1) as server,
+        server.attach("vm", writable=["mem"]) as view,
+        server.attach(save(store, "other", {"mem": data})) as other,
+        open(view.path("mem"), "r+b") as file,
+        mmap.mmap(file.fileno(), 0) as memory,
+    ):
+        memory[:] = data
+        try:
+            for _ in range(2):
+                with pytest.raises(NoSpace, match="waiting for room"):
+                    view.freeze()
+            assert other.path("mem").read_bytes() == data
+        finally:
+            (small_disk / "ballast").unlink()
+        os.fsync(file.fileno())
+        assert wrong_pages(restored(store, checkpoint(store, view), "mem"), data) == []
+
+
+def test_closing_a_view_frees_a_writer_that_waits_for_room(store, small_disk):
+    save(store, "vm", {"disk": bytes(3 * MIB)})
+    with PageServer(store.location, small_disk / "server", deadline_s=3600) as server:
+        view = server.attach("vm", writable=["disk"])
+        writer = subprocess.Popen(
+            ["dd", "if=/dev/urandom", f"of={view.path('disk')}", "conv=notrunc", "bs=4K"]
+        )
+
+        def is_waiting():
+            with contextlib.suppress(NoSpace):
+                return view.call("check")
+            return True
+
+        eventually(is_waiting)
+        view.close()
+        assert writer.wait() == 1
+
+
+def test_a_punched_hole_reads_as_zeros_and_is_saved_as_none(store, server):
+    expected = bytearray(noise(MIB))
+    save(store, "vm", {"disk": expected})
+    with server.attach("vm", writable=["disk"]) as view:
+        assert view.path("disk").read_bytes() == expected
+        for option, offset, length in (
+            ("--punch-hole", 100, 20 * PAGE),
+            ("--zero-range", 64 * PAGE, 8 * PAGE),
+        ):
+            subprocess.run(["fallocate", option, f"-o{offset}", f"-l{length}", view.path("disk")], check=True)
+            expected[offset : offset + length] = bytes(length)
+        assert view.path("disk").read_bytes() == expected
+        snapshot = checkpoint(store, view)
+    assert wrong_pages(restored(store, snapshot, "disk"), expected) == []
+    assert store.show(snapshot).images["disk"].data_bytes == MIB - 27 * PAGE
 
 
 @pytest.mark.usefixtures("root")

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from snapstore.serving import PageServer
-from snapstore.serving.working_set import WorkingSet
+from snapstore.serving.working_set import WorkingSet, pages_of
 from tests.serving.client import Client
 from tests.serving.commands import eventually
 from tests.serving.images import MIB, PAGE, noise, save, save_diff, stamped
@@ -28,9 +28,10 @@ def resume(store, touched):
     with store.open("vm") as snapshot:
         working_set = WorkingSet(snapshot)
         working_set.record(600)
-        placed = {first + n for first, count in working_set.prefetch().get("mem", ()) for n in range(count)}
+        placed = set()
+        working_set.prefetch(lambda runs: placed.update(pages_of(runs["mem"])))
         for page in set(touched) - placed:
-            working_set.touch("mem", page, 1)
+            working_set.touches["mem"].add(page, 1)
         working_set.save()
 
 
@@ -47,7 +48,7 @@ def test_what_a_mounted_vm_touched_is_prefetched_for_its_child(bucket, s3_proxy,
         disk = touch(view.path("disk"), [77])
         view.save_working_set()
     hint = hint_of(bucket)
-    assert set(HOT) <= hint["mem"] and len(hint["mem"]) <= 32 * len(HOT) and 77 in hint["disk"]
+    assert hint == {"mem": set(HOT), "disk": {77}}
 
     save_diff(bucket, "vm", SIZE, {1: data[:PAGE]}, keep=["disk"])
     with PageServer(bucket.location, tmp_path / "two", cache=tmp_path / "empty", deadline_s=5) as server:

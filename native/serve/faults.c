@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <linux/userfaultfd.h>
 #include <poll.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,10 +13,10 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "api.h"
+#include "serve.h"
 
 enum {
-    PAGE = 4096,
+    PAGE = PS_PAGE,
     HUGE_PAGE = 2 << 20,
     EVENT_BATCH = 64,
     MAX_WAITING = 16384,
@@ -26,52 +28,94 @@ enum {
 enum { NOT_KNOWN = -1 };
 
 typedef struct {
-    const faults_region *region;
+    const ps_region *region;
     uint64_t page;
     bool writing;
     bool asked;
 } fault;
 
-struct faults_vm {
+/* From another thread: the pages of a unit, or runs to place. */
+typedef struct message {
+    struct message *next;
+    uint64_t first;
+    size_t count;
+    uint64_t words[];
+} message;
+
+typedef struct {
+    message *first, *last;
+} queue;
+
+struct ps_faults {
     int userfaultfd, wanted, bell;
-    faults_region *regions;
+    ps_region *regions;
     size_t region_count;
-    const uint8_t *image, *states;
-    uint8_t *touched;
+    ps_image *image;
+    ps_touches *touches;
     /* Indexed like the image. A page goes missing again only by another discard, so marks are final. */
     uint8_t *removed;
+    uint8_t *unit;
     fault waiting[MAX_WAITING];
     size_t waiting_count;
-    const uint64_t *runs;
-    size_t run_count, next_run;
+    pthread_mutex_t lock; /* guards the two queues */
+    queue supplied, to_place;
+    message *placing;
+    size_t next_run;
     uint64_t done_in_run;
-    bool stopping;
+    atomic_bool stopping;
 };
 
 static uint8_t zeros[HUGE_PAGE] __attribute__((aligned(PAGE)));
 
-static uint64_t address_of(const faults_region *region, uint64_t page)
+static uint64_t address_of(const ps_region *region, uint64_t page)
 {
     return region->address + page * PAGE - region->offset;
 }
 
-static uint64_t page_at(const faults_region *region, uint64_t address)
+static uint64_t page_at(const ps_region *region, uint64_t address)
 {
     return (region->offset + address - region->address) / PAGE;
 }
 
-static uint64_t unit_start(const faults_region *region, uint64_t page)
+static uint64_t unit_start(const ps_region *region, uint64_t page)
 {
     return page_at(region, address_of(region, page) & ~(region->unit - 1));
 }
 
-static int state_of(const faults_vm *vm, uint64_t page)
+static int send_message(ps_faults *vm, queue *to, uint64_t first, size_t count, const void *body, size_t bytes)
 {
-    return vm->removed[page] ? FAULTS_ZERO : __atomic_load_n(&vm->states[page], __ATOMIC_ACQUIRE);
+    message *sent = malloc(sizeof *sent + bytes);
+    if (!sent)
+        return PS_NO_MEMORY;
+    *sent = (message){NULL, first, count};
+    memcpy(sent->words, body, bytes);
+    pthread_mutex_lock(&vm->lock);
+    *(to->first ? &to->last->next : &to->first) = sent;
+    to->last = sent;
+    pthread_mutex_unlock(&vm->lock);
+    eventfd_write(vm->bell, 1);
+    return 0;
+}
+
+static message *receive(ps_faults *vm, queue *from)
+{
+    pthread_mutex_lock(&vm->lock);
+    message *received = from->first;
+    if (received)
+        from->first = received->next;
+    pthread_mutex_unlock(&vm->lock);
+    return received;
+}
+
+static bool is_zero(ps_faults *vm, uint64_t page)
+{
+    uint64_t location;
+    ps_image_locate(vm->image, page, 1, &location);
+    return vm->removed[page] || location == PS_ZERO;
 }
 
 /* Fill `length` bytes at `address` from `source`, or with the shared zero page if that is NULL. */
-static int fill(faults_vm *vm, uint64_t address, uint64_t length, const uint8_t *source, uint64_t unit)
+static int fill(ps_faults *vm, uint64_t address, uint64_t length, const uint8_t *source, uint64_t unit)
 {
     for (uint64_t done = 0; done < length;) {
         struct uffdio_range rest = {address + done, length - done};
@@ -101,25 +145,22 @@ static int fill(faults_vm *vm, uint64_t address, uint64_t length, const uint8_t 
     return 0;
 }
 
-static int copy_unit(faults_vm *vm, const faults_region *region, uint64_t first, bool writing)
+/* `supplied` is the unit's pages, or NULL to look for them on this node. */
+static int copy_unit(ps_faults *vm, const ps_region *region, uint64_t first, bool writing, const uint8_t *supplied)
 {
-    uint64_t count = region->unit / PAGE, stored = 0;
-    for (uint64_t page = first; page < first + count; page++) {
-        int state = state_of(vm, page);
-        if (state == FAULTS_UNKNOWN)
-            return NOT_KNOWN;
-        stored += state == FAULTS_STORED;
-    }
+    uint64_t count = region->unit / PAGE;
+    const uint8_t *source = supplied ? supplied : vm->unit;
     /* Huge pages have no zero page, and a writer would only fault again to copy it. */
-    const uint8_t *blank = count > 1 || writing ? zeros : NULL;
-    /* Zero pages are holes in the page file, so a unit that mixes both kinds is right as it lies there. */
-    const uint8_t *source = stored ? vm->image + first * PAGE : blank;
+    if (vm->removed[first] || (count == 1 && is_zero(vm, first)))
+        source = count > 1 || writing ? zeros : NULL;
+    else if (!supplied && !ps_image_read(vm->image, first, count, vm->unit))
+        return NOT_KNOWN;
     return fill(vm, address_of(region, first), region->unit, source, region->unit);
 }
 
-static void note_removal(faults_vm *vm, uint64_t start, uint64_t end)
+static void note_removal(ps_faults *vm, uint64_t start, uint64_t end)
 {
-    for (const faults_region *region = vm->regions; region < vm->regions + vm->region_count; region++) {
+    for (const ps_region *region = vm->regions; region < vm->regions + vm->region_count; region++) {
         uint64_t from = start > region->address ? start : region->address;
         uint64_t to = end < region->address + region->size ? end : region->address + region->size;
         /* The kernel frees only whole huge pages. */
@@ -130,14 +171,14 @@ static void note_removal(faults_vm *vm, uint64_t start, uint64_t end)
     }
 }
 
-static int note_fault(faults_vm *vm, uint64_t address, bool writing)
+static int note_fault(ps_faults *vm, uint64_t address, bool writing)
 {
-    for (const faults_region *region = vm->regions; region < vm->regions + vm->region_count; region++) {
+    for (const ps_region *region = vm->regions; region < vm->regions + vm->region_count; region++) {
         if (address - region->address < region->size) {
             if (vm->waiting_count == MAX_WAITING)
                 return ENOBUFS;
             uint64_t page = unit_start(region, page_at(region, address));
-            memset(vm->touched + page, 1, region->unit / PAGE);
+            ps_touches_add(vm->touches, page, region->unit / PAGE);
             vm->waiting[vm->waiting_count++] = (fault){region, page, writing, false};
             return 0;
         }
@@ -146,7 +187,7 @@ static int note_fault(faults_vm *vm, uint64_t address, bool writing)
 }
 
 /* Faults are only queued here, so all of a batch's REMOVEs apply before any of them is served. */
-static int read_events(faults_vm *vm)
+static int read_events(ps_faults *vm)
 {
     struct uffd_msg events[EVENT_BATCH];
     ssize_t length = read(vm->userfaultfd, events, sizeof events);
@@ -166,20 +207,22 @@ static int read_events(faults_vm *vm)
 }
 
 /* Sets `retry` if some fault must be tried again even though no event comes. */
-static int serve_waiting(faults_vm *vm, bool *retry)
+static int serve_waiting(ps_faults *vm, const message *supplied, bool *retry)
 {
     size_t kept = 0;
     for (size_t i = 0; i < vm->waiting_count; i++) {
         fault *waiting = &vm->waiting[i];
-        int outcome = copy_unit(vm, waiting->region, waiting->page, waiting->writing);
+        uint64_t request[2] = {waiting->page, waiting->region->unit / PAGE};
+        bool answered = supplied && supplied->first == request[0] && supplied->count == request[1];
+        int outcome = copy_unit(vm, waiting->region, waiting->page, waiting->writing,
+                                answered ? (const uint8_t *)supplied->words : NULL);
         if (outcome == 0)
             continue;
         if (outcome != NOT_KNOWN && outcome != EAGAIN)
             return outcome;
-        if (outcome == NOT_KNOWN && !waiting->asked) {
-            uint64_t request[2] = {waiting->page, waiting->region->unit / PAGE};
+        waiting->asked &= !answered;
+        if (outcome == NOT_KNOWN && !waiting->asked)
             waiting->asked = write(vm->wanted, request, sizeof request) == sizeof request;
-        }
         *retry |= outcome == EAGAIN || !waiting->asked;
         vm->waiting[kept++] = *waiting;
     }
@@ -188,39 +231,45 @@ static int serve_waiting(faults_vm *vm, bool *retry)
 }
 
 /* Place pages from `first` on that are alike, up to `*count`, which is set to how many that was. */
-static int place_some(faults_vm *vm, uint64_t first, uint64_t *count)
+static int place_some(ps_faults *vm, uint64_t first, uint64_t *count)
 {
-    for (const faults_region *region = vm->regions; region < vm->regions + vm->region_count; region++) {
+    for (const ps_region *region = vm->regions; region < vm->regions + vm->region_count; region++) {
         if (first * PAGE - region->offset >= region->size)
             continue;
         if (region->unit > PAGE) {
             uint64_t start = unit_start(region, first);
             *count = start + region->unit / PAGE - first;
-            return copy_unit(vm, region, start, false);
+            return copy_unit(vm, region, start, false, NULL);
         }
         uint64_t alike = 1, end = (region->offset + region->size) / PAGE;
-        int state = state_of(vm, first);
-        while (alike < *count && first + alike < end && state_of(vm, first + alike) == state)
+        bool zero = is_zero(vm, first);
+        while (alike < *count && first + alike < end && is_zero(vm, first + alike) == zero)
             alike++;
         *count = alike;
-        if (state == FAULTS_UNKNOWN)
+        if (!zero && !ps_image_read(vm->image, first, alike, vm->unit))
             return NOT_KNOWN;
-        const uint8_t *source = state == FAULTS_STORED ? vm->image + first * PAGE : NULL;
+        const uint8_t *source = zero ? NULL : vm->unit;
         return fill(vm, address_of(region, first), alike * PAGE, source, PAGE);
     }
     *count = 1;
     return 0;
 }
 
-static bool has_runs(faults_vm *vm)
+static bool has_runs(ps_faults *vm)
 {
-    return vm->next_run < __atomic_load_n(&vm->run_count, __ATOMIC_ACQUIRE);
+    while (!vm->placing || vm->next_run == vm->placing->count) {
+        free(vm->placing);
+        vm->next_run = 0;
+        if (!(vm->placing = receive(vm, &vm->to_place)))
+            return false;
+    }
+    return true;
 }
 
-static int place_batch(faults_vm *vm, bool *retry)
+static int place_batch(ps_faults *vm, bool *retry)
 {
     for (uint64_t placed = 0; placed < PLACE_BATCH_PAGES && has_runs(vm);) {
-        const uint64_t *run = vm->runs + 2 * vm->next_run;
+        const uint64_t *run = vm->placing->words + 2 * vm->next_run;
         uint64_t count = run[1] - vm->done_in_run;
         count = count < PLACE_BATCH_PAGES ? count : PLACE_BATCH_PAGES;
         int outcome = place_some(vm, run[0] + vm->done_in_run, &count);
@@ -240,12 +289,12 @@ static int place_batch(faults_vm *vm, bool *retry)
     return 0;
 }
 
-int faults_run(faults_vm *vm)
+int ps_faults_run(ps_faults *vm)
 {
     struct pollfd watched[2] = {{vm->userfaultfd, POLLIN, 0}, {vm->bell, POLLIN, 0}};
     bool retry = false;
     int error = 0;
-    while (!error && !__atomic_load_n(&vm->stopping, __ATOMIC_ACQUIRE)) {
+    while (!error && !vm->stopping) {
         if (poll(watched, 2, retry ? RETRY_MS : has_runs(vm) ? 0 : -1) < 0) {
             error = errno == EINTR ? 0 : errno;
             continue;
@@ -258,32 +307,35 @@ int faults_run(faults_vm *vm)
         retry = false;
         if (watched[0].revents)
             error = read_events(vm);
+        for (message *supplied; !error && (supplied = receive(vm, &vm->supplied)); free(supplied))
+            error = serve_waiting(vm, supplied, &retry);
         if (!error)
-            error = serve_waiting(vm, &retry);
+            error = serve_waiting(vm, NULL, &retry);
         if (!error && !retry)
             error = place_batch(vm, &retry);
     }
     return error == ESRCH ? 0 : error;
 }
 
-faults_vm *faults_open(int userfaultfd, int wanted, const faults_region *regions, size_t region_count,
-                       const uint8_t *image, const uint8_t *states, uint8_t *touched, uint64_t page_count)
+ps_faults *ps_faults_new(int userfaultfd, int wanted, const ps_region *regions, size_t region_count,
+                         ps_image *image, uint64_t pages, ps_touches *touches)
 {
-    faults_vm *vm = calloc(1, sizeof *vm);
+    ps_faults *vm = calloc(1, sizeof *vm);
     if (!vm)
         return NULL;
+    pthread_mutex_init(&vm->lock, NULL);
     vm->userfaultfd = userfaultfd;
     vm->wanted = wanted;
     vm->region_count = region_count;
     vm->image = image;
-    vm->states = states;
-    vm->touched = touched;
+    vm->touches = touches;
     vm->regions = calloc(region_count, sizeof *regions);
-    vm->removed = calloc(page_count, 1);
+    vm->removed = calloc(pages, 1);
+    vm->unit = aligned_alloc(PAGE, HUGE_PAGE);
     vm->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (!vm->regions || !vm->removed || vm->bell < 0) {
+    if (!vm->regions || !vm->removed || !vm->unit || vm->bell < 0) {
         int error = errno;
-        faults_close(vm);
+        ps_faults_free(vm);
         errno = error;
         return NULL;
     }
@@ -291,28 +343,31 @@ faults_vm *faults_open(int userfaultfd, int wanted, const faults_region *regions
     return vm;
 }
 
-void faults_wake(faults_vm *vm)
+int ps_faults_supply(ps_faults *vm, uint64_t first, const uint8_t *pages, size_t count)
 {
+    return send_message(vm, &vm->supplied, first, count, pages, count * PAGE);
+}
+
+int ps_faults_place(ps_faults *vm, const uint64_t *runs, size_t run_count)
+{
+    return run_count ? send_message(vm, &vm->to_place, 0, run_count, runs, 2 * run_count * sizeof *runs) : 0;
+}
+
+void ps_faults_stop(ps_faults *vm)
+{
+    vm->stopping = true;
     eventfd_write(vm->bell, 1);
 }
 
-void faults_place(faults_vm *vm, const uint64_t *runs, size_t run_count)
-{
-    vm->runs = runs;
-    __atomic_store_n(&vm->run_count, run_count, __ATOMIC_RELEASE);
-    faults_wake(vm);
-}
-
-void faults_stop(faults_vm *vm)
-{
-    __atomic_store_n(&vm->stopping, true, __ATOMIC_RELEASE);
-    faults_wake(vm);
-}
-
-void faults_close(faults_vm *vm)
+void ps_faults_free(ps_faults *vm)
 {
     if (vm->bell >= 0)
         close(vm->bell);
+    for (message *left; (left = receive(vm, &vm->supplied)) || (left = receive(vm, &vm->to_place));)
+        free(left);
+    pthread_mutex_destroy(&vm->lock);
+    free(vm->placing);
+    free(vm->unit);
     free(vm->removed);
     free(vm->regions);
     free(vm);

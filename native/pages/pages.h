@@ -89,13 +89,21 @@ void ps_take(const uint64_t *values, const uint64_t *indexes, size_t count, uint
 /* values[indexes[i] - base] = in[i]. Returns the change in the number of stored pages. */
 int64_t ps_put(uint64_t *values, const uint64_t *indexes, size_t count, uint64_t base, const uint64_t *in);
 /* Replace each PS_UNCHANGED in `over` by what lies under it. */
-void ps_overlay(uint64_t *over, const uint64_t *under, size_t count);
+void ps_fill_unchanged(uint64_t *over, const uint64_t *under, size_t count);
 /* Write first + i wherever a[i] != b[i]. Returns the number written. */
 size_t ps_differing(const uint64_t *a, const uint64_t *b, size_t count, uint64_t first, uint64_t *out);
 /* Keep, in place, the numbers whose two ids differ. Returns the number left. */
 size_t ps_keep_differing_ids(const uint8_t *a, const uint8_t *b, size_t count, uint64_t *numbers);
 /* Write (first, count) for each stretch of consecutive numbers. Returns the number of stretches. */
 size_t ps_stretches(const uint64_t *numbers, size_t count, uint64_t *out);
+/* The reverse, from untrusted 32-bit pairs. Returns PS_MALFORMED unless they rise and stay below `limit`. */
+int ps_from_stretches(const uint32_t *pairs, size_t count, uint64_t limit, uint64_t *out);
+/* Keep, in place, the values whose flag is 0. Returns the number left. */
+size_t ps_keep_unflagged(uint64_t *values, const uint64_t *flags, size_t count);
+/* Add 1 to counts[n] for each location in pack n. */
+void ps_count_packs(const uint64_t *locations, size_t count, uint64_t *counts);
+/* Write first + i for each location whose pack's entry in `chosen` is not 0. Returns the number written. */
+size_t ps_in_packs(const uint64_t *locations, size_t count, const uint8_t *chosen, uint64_t first, uint64_t *out);
 /* Set each stored location's bit; pack n's bits start at byte n * PS_PACK_SLOTS / 8. */
 void ps_mark(const uint64_t *locations, size_t count, uint8_t *bits);
 
@@ -114,29 +122,16 @@ void ps_slot_ids(const uint8_t *ids, const uint64_t *locations, size_t count, co
    location. Returns the number of frames, or PS_MALFORMED if a slot is dead or past the table. */
 int64_t ps_plan_frames(const uint32_t *places, size_t slots, const uint64_t *locations, size_t count,
                        uint64_t *frames, uint64_t *ends);
-/* Copy the pages at `locations` out of their decoded frame, to the pages `targets` of `out`. */
-void ps_pick(const uint8_t *frame, const uint32_t *places, const uint64_t *locations, size_t count,
-             const uint64_t *targets, uint8_t *out);
-
-/* frames.c */
-
-/* Returns whether the host has libzstd. Only then may the others be called. */
-int ps_zstd_load(void);
-/* Decode untrusted bytes into exactly `pages` pages. Returns 0 or a negative error. */
-int ps_decode_frame(const uint8_t *in, size_t length, uint8_t *out, size_t pages);
-/* Decode each frame that ps_plan_frames named, and pick its pages. Returns 0 or a negative error. */
-int ps_unpack(const uint8_t **in, const uint64_t *lengths, const uint64_t *ends, size_t frames,
-              const uint8_t *frame_pages, const uint32_t *places, const uint64_t *locations,
-              const uint64_t *targets, uint8_t *out);
 
 /* files.c */
 
 /* Read the numbered pages of a file of `size` bytes, padding the last with zeros.
    Returns 0, an errno, or PS_MALFORMED if the file ends early. */
 int ps_read_pages(int fd, uint64_t size, const uint64_t *numbers, size_t count, uint8_t *out);
-/* Write page i to file (targets[i] >> 40) at page number (targets[i] mod 2^40), never past that
-   file's size. Returns 0 or an errno. */
-int ps_write_pages(const int *fds, const uint64_t *sizes, const uint64_t *targets, size_t count,
-                   const uint8_t *pages);
+/* `pages` holds one page for each distinct value of the sorted `locations`. Write that of locations[i] to
+   file (targets[i] >> 40) at page number (targets[i] mod 2^40), never past that file's size.
+   Returns 0 or an errno. */
+int ps_write_pages(const int *fds, const uint64_t *sizes, const uint64_t *locations, const uint64_t *targets,
+                   size_t count, const uint8_t *pages);
 /* Ask for the file's dirty pages to be written, without waiting. */
 void ps_start_writeback(int fd);

@@ -1,0 +1,45 @@
+"""The folders and files that a mount shows."""
+
+import os
+from dataclasses import dataclass, field
+
+from snapstore.kernel.buffers import ffi, lib, owned
+from snapstore.serving.layers import Overlay
+from snapstore.serving.source import Source
+from snapstore.serving.working_set import Touches
+
+ROOT_INODE = 1
+
+
+@dataclass(eq=False, kw_only=True)
+class Node:
+    inode: int
+    mode: int
+    uid: int = field(default_factory=os.geteuid)
+    gid: int = field(default_factory=os.getegid)
+    size: int = 0
+    time: float = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Folder(Node):
+    children: dict[bytes, Node] = field(default_factory=dict)
+
+
+@dataclass(eq=False, kw_only=True)
+class File(Node):
+    source: Source
+    touches: Touches
+    overlay: Overlay | None = None
+    closed: bool = False
+
+    def __post_init__(self) -> None:
+        self.size = self.source.size
+        layers = self.overlay.handle if self.overlay else ffi.NULL
+        handle = lib.ps_file_new(self.source.reader.handle, self.size, layers, self.touches.handle)
+        self.handle = owned(handle, lib.ps_file_free)
+
+    def close(self) -> None:
+        """Whoever still has it open gets ESTALE."""
+        self.closed = True
+        lib.ps_file_close(self.handle)
