@@ -9,7 +9,7 @@ from lifecycle.cli import arguments
 from lifecycle.cli.output import complain, local_time, print_table
 from lifecycle.cli.sandboxes import add_timeout_option
 from lifecycle.client import ApiError, Checkpoint, Client
-from snapstore.units import format_size
+from snapstore.units import format_age, format_size
 
 SHORT_ID = 12
 
@@ -64,7 +64,7 @@ def _checkpoint(args: argparse.Namespace) -> None:
         made = client.checkpoint(args.sandbox, args.label, retention_s=args.keep, wait=not args.no_wait)
     if made.expires_at is not None and args.keep is not None and args.keep < 24 * 3600:
         # Some mean months by 6m, and days by 7.
-        complain(f"it is kept until {local_time(made.expires_at)}, which is less than a day")
+        complain(f"it is kept until {local_time(made.expires_at)}, which is {format_age(args.keep)}")
     if args.json:
         _print_json(dataclasses.asdict(made))
     else:

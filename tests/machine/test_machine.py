@@ -68,8 +68,14 @@ def test_a_process_memory_and_disk_go_from_lazy_to_plain_files_and_back(host, pl
         guest.checkpoint(branch, stay_frozen=True)
     with Guest(plain_host.start(branch)) as guest:
         mark(guest, "two")
-        guest.checkpoint(branch)
-    with Guest(host.start(branch)) as guest:
+        second = guest.checkpoint(branch)
+        mark(guest, "three")
+        guest.machine.abort("for a test")
+        assert guest.ended() == "for a test"
+        left = guest.machine.checkpoint(branch, disk_alone=True)
+    assert set(host.store.show(left.id).images) == {"disk", "kernel", "initrd"}
+    assert host.store.diff(second.id, left.id)["disk"].changed_bytes
+    with Guest(host.start(second.id)) as guest:
         assert marks(guest) == ["one", "two"]
         assert guest.run(f"cat /proc/{pid}/comm") == "sleep"
     assert leftovers(host.directory / "running") == leftovers(plain_host.directory) == []

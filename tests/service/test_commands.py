@@ -52,6 +52,8 @@ def snapbox(request, capfd, monkeypatch):
         (["serve", "--store", "s", "--state-dir", "d", "--advertise", "http://fd00::5:1"], "in brackets"),
         (["serve", "--store", "s", "--state-dir", "d", "--advertise", "http://a:70000"], "not a port"),
         (["serve", "--store", "s", "--state-dir", "d", "--host", ""], "cannot be empty"),
+        (["checkpoint", "x", "--keep", "6M"], "ambiguous"),
+        (["create", "--timeout", "6M"], "ambiguous"),
         (["list", "--url", ""], "cannot be empty"),
         (["list", "a\u202eb"], r"a\u202eb"),
         (["fork", "x", "--count", "0"], "at least 1"),
@@ -216,6 +218,8 @@ def test_exec_passes_standard_input_on(snapbox, request):
 
     with pytest.raises(ApiError, match="did not get all of its input: the source failed"):
         node.client.execute(node.client.connect(name), ["/bin/cat"], lambda *_: None, stdin=torn())
+    assert "which is 6 minutes" in snapbox("checkpoint", name, "--label", "brief", "--keep", "6m")
+    snapbox("checkpoint", name, "--delete", "brief")
     assert "pause it first" in snapbox("resume", "--reboot", name, status=1)
     snapbox("kill", name)
 
