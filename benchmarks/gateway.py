@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import shutil
 import statistics
@@ -11,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.gateway_load import CREDENTIAL, HOST
 from benchmarks.report import Table
@@ -33,9 +34,12 @@ def responseheaders(flow):
     flow.response.stream = flow.request.path != "/"
 """
 _SHAPES = [
-    ("16 kept-alive connections", 16, False, 2),
-    ("1 kept-alive connection", 1, False, 2),
-    ("a new connection each, 4 at once", 4, True, None),
+    ("16 kept-alive connections", ("rate", 16, False, None), 5),
+    ("1 kept-alive connection", ("rate", 1, False, None), 5),
+    ("HTTP/2, 16 streams on 1 connection", ("rate_http2", 16), 5),
+    ("HTTP/2, 1 stream at a time", ("rate_http2", 1), None),
+    ("a new connection each, 4 at once", ("rate", 4, True, None), 3),
+    ("a new connection each, from a client that offers only X25519", ("rate", 4, True, "X25519"), 3),
 ]
 
 
@@ -44,12 +48,22 @@ class Proxy(NamedTuple):
     clients: Netns
     target: list[object]
 
-    def measure(self, what: str, *arguments: object) -> float:
-        return float(
+    def measure(self, what: str, *arguments: object) -> Any:
+        return json.loads(
             subprocess.check_output(
                 [*self.clients.prefix, *_LOAD, what, json.dumps([self.target, arguments])]
             )
         )
+
+    def rate(self, *load: Any) -> tuple[float, float]:
+        """Requests a second, and the proxy's processor time for each, which other jobs disturb less."""
+        before = self._processor_s()
+        count, seconds = self.measure(*load)
+        return count / seconds, (self._processor_s() - before) / count
+
+    def _processor_s(self) -> float:
+        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def download(self, mebibytes: int) -> tuple[float, float]:
         """MiB by which the peak of resident memory rose, and MiB a second."""
@@ -132,19 +146,25 @@ def main() -> None:
     with ExitStack() as stack:
         proxies = start(stack, program)
         for proxy in proxies:
-            proxy.measure("rate", 1, 0.3, False)
+            proxy.measure("rate", 1, False, None, 0.3)
         # First, while no earlier load has grown the heap.
         (our_growth, our_speed), (growth, speed) = (proxy.download(args.download_mib) for proxy in proxies)
-        for name, connections, reconnect, target in _SHAPES:
+        for name, load, target in _SHAPES:
             rounds = [
-                [proxy.measure("rate", connections, args.seconds, reconnect) for proxy in proxies]
+                [*proxies[0].rate(*load, args.seconds), *proxies[1].rate(*load, args.seconds)]
                 for _ in range(args.rounds)
             ]
-            ours, peer = map(statistics.median, zip(*rounds, strict=True))
+            ours, our_cost, peer, cost = map(statistics.median, zip(*rounds, strict=True))
             met = ours >= target * peer if target else None
             goal = f"{target} times" if target else ""
             table.add(
                 f"HTTPS requests a second, {name}", f"{ours:.0f}", f"{peer:.0f}", ours / peer, goal, met
+            )
+            table.add(
+                "… processor time for each",
+                f"{our_cost * 1e6:.0f} µs",
+                f"{cost * 1e6:.0f} µs",
+                cost / our_cost,
             )
     download = f"{args.download_mib} MiB download"
     gained = f"{our_growth:.1f} MiB", f"{growth:.1f} MiB"

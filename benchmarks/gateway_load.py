@@ -1,12 +1,15 @@
 """The server and the client of the gateway's benchmark, each a process. They do as little as they can."""
 
 import asyncio
+import itertools
 import json
 import ssl
 import sys
 import time
 
 import uvloop
+
+from benchmarks import gateway_http2 as http2
 
 HOST = "localhost"
 CREDENTIAL = "bench-0123456789abcdef0123456789abcdef"
@@ -18,14 +21,31 @@ def _head(status: str, length: int) -> bytes:
     return f"HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
+async def _answer_http2(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    await reader.readexactly(len(http2.PREFACE))
+    peer = http2.Peer(reader, writer)
+    found = (":status", "200"), ("content-type", "application/json"), ("content-length", str(len(_BODY)))
+    async for kind, _, stream, payload in peer.frames():
+        if kind != http2.HEADERS:
+            continue
+        if ("authorization", f"Bearer {CREDENTIAL}") in peer.decoder.decode(payload):
+            peer.head(stream, found)
+            peer.outbox.append(http2.frame(http2.DATA, http2.END_STREAM, stream, _BODY))
+        else:
+            peer.head(stream, ((":status", "401"),), http2.END_STREAM)
+
+
 async def serve(bundle: str) -> None:
     """Answers 200 only to requests that carry the credential, so a proxy cannot skip its work."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(bundle)
+    context.set_alpn_protocols(["h2", "http/1.1"])
     small = _head("200 OK", len(_BODY)) + _BODY
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
+            if writer.get_extra_info("ssl_object").selected_alpn_protocol() == "h2":
+                await _answer_http2(reader, writer)
             while head := await reader.readuntil(b"\r\n\r\n"):
                 if CREDENTIAL.encode() not in head:
                     writer.write(_head("401 Unauthorized", 0))
@@ -66,7 +86,13 @@ class _Client:
         if not head.startswith(b"HTTP/1.1 200"):
             raise RuntimeError(head.decode())
 
-    async def rate(self, connections: int, seconds: float, reconnect: bool) -> float:
+    async def rate(
+        self, connections: int, reconnect: bool, group: str | None, seconds: float
+    ) -> tuple[int, float]:
+        """`group` is the one key exchange to offer. Without it, the host's OpenSSL settings choose."""
+        if group:
+            self._context.set_ecdh_curve(group)
+
         async def work() -> int:
             count, streams = 0, None
             while time.perf_counter() < start + seconds:
@@ -82,7 +108,42 @@ class _Client:
 
         start = time.perf_counter()
         counts = await asyncio.gather(*(work() for _ in range(connections)))
-        return sum(counts) / (time.perf_counter() - start)
+        return sum(counts), time.perf_counter() - start
+
+    async def rate_http2(self, streams: int, seconds: float) -> tuple[int, float]:
+        """Keeps so many requests open on one connection. Only an answer of 200 has the body."""
+        self._context.set_alpn_protocols(["h2"])
+        reader, writer = await self.connect()
+        writer.write(http2.PREFACE)
+        peer, bodies, numbers = http2.Peer(reader, writer), {}, itertools.count(1, 2)
+        pseudo = (
+            (":method", "GET"),
+            (":scheme", "https"),
+            (":authority", f"{HOST}:{self._port}"),
+            (":path", "/"),
+        )
+
+        def begin() -> None:
+            bodies[stream := next(numbers)] = b""
+            peer.head(stream, (*pseudo, ("user-agent", "bench"), ("accept", "*/*")), http2.END_STREAM)
+
+        count, start = 0, time.perf_counter()
+        for _ in range(streams):
+            begin()
+        async for kind, flags, stream, payload in peer.frames():
+            if kind in (http2.RST_STREAM, http2.GOAWAY):
+                break
+            if kind == http2.DATA:
+                bodies[stream] += payload
+            if kind in (http2.DATA, http2.HEADERS) and flags & http2.END_STREAM:
+                if bodies.pop(stream) != _BODY:
+                    raise RuntimeError("the body changed")
+                count += 1
+                if time.perf_counter() < start + seconds:
+                    begin()
+                elif not bodies:
+                    return count, time.perf_counter() - start
+        raise RuntimeError("the proxy ended a stream or the connection")
 
     async def download(self, mebibytes: int, stall_s: float) -> float:
         """Stalls first, so that a proxy without back pressure would swell. Returns MiB a second."""
@@ -101,4 +162,4 @@ if __name__ == "__main__":
         uvloop.run(serve(sys.argv[2]))
     else:
         target, arguments = json.loads(sys.argv[2])
-        print(uvloop.run(getattr(_Client(*target), sys.argv[1])(*arguments)))
+        print(json.dumps(uvloop.run(getattr(_Client(*target), sys.argv[1])(*arguments))))

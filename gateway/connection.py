@@ -41,7 +41,9 @@ async def serve(gate: Gate, connection: socket.socket) -> None:
     if _passes_through(gate, aimed, opening):
         await _tunnel(gate, connection, aimed, claimed)
         return
-    context = gate.shared.authority.context(claimed or address) if opening.protocol is Protocol.TLS else None
+    context = None
+    if opening.protocol is Protocol.TLS:
+        context = gate.shared.authority.context(claimed or address, x25519=opening.offers_x25519)
     try:
         async with _accepted(connection, context) as guest:
             http2 = opening.protocol is Protocol.HTTP2 or guest.alpn == "h2"

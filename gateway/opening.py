@@ -3,8 +3,8 @@
 import asyncio
 import re
 import socket
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 from gateway.policy.names import parse_authority, parse_host
 from gateway.tls.client_hello import MAX_BYTES, Malformed, parse_client_hello
@@ -23,11 +23,13 @@ class Protocol(Enum):
     OTHER = auto()
 
 
-class Opening(NamedTuple):
+@dataclass(frozen=True)
+class Opening:
     """`host` is only the guest's claim. It is None if there is none, or if it is not a name."""
 
     protocol: Protocol
     host: str | None = None
+    offers_x25519: bool = field(default=False, compare=False)
 
 
 def classify(data: bytes) -> Opening | None:
@@ -40,7 +42,9 @@ def classify(data: bytes) -> Opening | None:
             return Opening(Protocol.OTHER)
         except ValueError:
             return Opening(Protocol.TLS)
-        return hello and Opening(Protocol.TLS, host if isinstance(host, str) else None)
+        if hello is None:
+            return None
+        return Opening(Protocol.TLS, host if isinstance(host, str) else None, hello.offers_x25519)
     if data.startswith(b"PRI * HTTP/2.0\r\n"):
         return Opening(Protocol.HTTP2)
     full = len(data) >= MAX_BYTES

@@ -188,6 +188,10 @@ class Http1Server(Http1Side):
     def usable(self) -> bool:
         return self.can_continue and not self.unread and self.stream.idle
 
+    @property
+    def proven(self) -> bool:
+        return self._requests > 1
+
     def close(self) -> None:
         self.abort()
 

@@ -1,7 +1,6 @@
 """An HTTP/2 connection and its streams, towards a guest or towards a server."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -16,6 +15,7 @@ from h2.settings import SettingCodes, Settings
 
 from gateway.headers import Fields
 from gateway.http import syntax2
+from gateway.http.header_blocks import PlainDecoder, PlainEncoder
 from gateway.http.messages import (
     MAX_RESPONSE_HEAD_BYTES,
     Malformed,
@@ -41,9 +41,6 @@ _WRITE_BYTES = 65536
 _MAX_UNSENT_BYTES = 1 << 20
 _ASSUMED_STREAMS = 100
 _MAX_INTERIM = 32
-
-# At the level DEBUG it logs each header that it decodes, credentials too.
-logging.getLogger("hpack").setLevel(logging.INFO)
 
 
 class _H2(H2Connection):
@@ -71,7 +68,7 @@ class Http2Connection:
                 normalize_outbound_headers=False,
             )
         )
-        self.h2.encoder = syntax2.PlainEncoder()
+        self.h2.encoder, self.h2.decoder = PlainEncoder(), PlainDecoder()
         # A head that is somewhat too large is still read, so that its sender can be told.
         self.h2.decoder.max_header_list_size = 2 * head_bytes + 16384
         self._frames = FrameSplitter(self.h2.decoder.max_header_list_size, preface=not client)
@@ -253,6 +250,8 @@ class Http2Stream:
         await self._waiter
 
     def take(self) -> bytes:
+        if self.finished:
+            return b""
         data = bytes(self._arrived[:_PIECE_BYTES])
         del self._arrived[:_PIECE_BYTES]
         if not self._all_arrived:
@@ -354,6 +353,14 @@ class Http2Guest(Http2Stream):
 
     def mark_bodiless(self) -> None:
         self._all_arrived = self.finished = True
+
+    def turn_away(self, head: ResponseHead) -> None:
+        """Answers at once and with no body, so that nothing is held for a guest that does not read."""
+        self.respond(head)
+        self._all_sent = True
+        with suppress(ProtocolError):
+            self._send_head(self._head or [])
+        self.close()
 
     def respond(self, head: ResponseHead) -> None:
         self.answered = head.status >= 200
@@ -461,6 +468,8 @@ class Http2Server(Http2Stream):
 
 
 class ServerConnection(Http2Connection):
+    proven = True
+
     def __init__(self, stream: Stream, key: Hashable, reserve: Reserve, *, tls: bool) -> None:
         super().__init__(
             stream, reserve, client=True, window_bytes=SERVER_WINDOW_BYTES, head_bytes=MAX_RESPONSE_HEAD_BYTES
@@ -468,6 +477,7 @@ class ServerConnection(Http2Connection):
         self.key = key
         self.why_closed = "the server hung up"
         self.users = 0
+        self._max_streams = _ASSUMED_STREAMS
         self._scheme = b"https" if tls else b"http"
         self._heard = self._retired = self._used = False
         self._reader: asyncio.Task[None] | None = None
@@ -494,7 +504,7 @@ class ServerConnection(Http2Connection):
         return not (self.closed or self._retired) and self.h2.highest_outbound_stream_id < 1 << 30
 
     def has_room(self, streams: int) -> bool:
-        return streams < (self.h2.remote_settings.max_concurrent_streams if self._heard else _ASSUMED_STREAMS)
+        return streams < self._max_streams
 
     def open(self) -> Http2Server:
         self.users += 1
@@ -517,7 +527,8 @@ class ServerConnection(Http2Connection):
             self.stream.abort()
 
     def _on_room(self, settings: bool) -> None:
-        self._heard |= settings
+        if settings:
+            self._heard, self._max_streams = True, self.h2.remote_settings.max_concurrent_streams
         self.notify()
 
     def _on_goaway(self, last_stream: int) -> None:

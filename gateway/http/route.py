@@ -4,16 +4,14 @@ import asyncio
 from contextlib import suppress
 from typing import NamedTuple, cast
 
+from gateway.errors import Unreachable
 from gateway.gate import Admission, Gate
 from gateway.http import syntax2
 from gateway.http.http1 import Http1Server
 from gateway.http.http2 import Http2Server, ServerConnection
-from gateway.net.pool import IDLE_S
 from gateway.policy.names import Address
 
 _PREFACE_ANSWER_S = 5
-# Servers close idle connections after a few seconds, and a request that meets the close may be lost.
-_SAFELY_IDLE_S = 1
 
 _Connection = Http1Server | ServerConnection
 
@@ -39,6 +37,7 @@ class Route:
         self._may_speak_http2 = offer_http2
         self._kept: _Connection | None = None
         self._dialling = asyncio.Lock()
+        self._failure: Unreachable | None = None
 
     @property
     def address(self) -> Address | None:
@@ -47,15 +46,11 @@ class Route:
 
     async def open(self, admission: Admission, *, repeatable: bool, fresh: bool) -> Http1Server | Http2Server:
         """`repeatable` requests may try a connection that the server could be closing. `fresh` ones dial."""
-        max_idle_s = 0 if fresh else IDLE_S if repeatable else _SAFELY_IDLE_S
         connection = self._reuse(admission)
         while True:
             if connection is None and self._may_speak_http2:
-                # The first of many streams finds out whether they can share a connection.
-                async with self._dialling:
-                    if (connection := self._reuse(admission)) is None and self._may_speak_http2:
-                        connection = await self._connect(admission, max_idle_s)
-            connection = connection or await self._connect(admission, max_idle_s)
+                connection = await self._connect_in_turn(admission, repeatable, fresh)
+            connection = connection or await self._connect(admission, repeatable, fresh)
             if isinstance(connection, Http1Server):
                 return connection
             waited = False
@@ -65,6 +60,22 @@ class Route:
             if connection.usable or not waited:
                 return connection.open()
             connection = None
+
+    async def _connect_in_turn(
+        self, admission: Admission, repeatable: bool, fresh: bool
+    ) -> _Connection | None:
+        """The first of many streams finds out for all whether they can share a connection, or fail."""
+        earlier = self._failure
+        async with self._dialling:
+            if self._failure and self._failure is not earlier:
+                raise Unreachable(str(self._failure))
+            if (connection := self._reuse(admission)) or not self._may_speak_http2:
+                return connection
+            try:
+                return await self._connect(admission, repeatable, fresh)
+            except Unreachable as error:
+                self._failure = error
+                raise
 
     def _key(self, admission: Admission, address: Address | None) -> _Key:
         gate, request = self._gate, admission.request
@@ -85,9 +96,9 @@ class Route:
             self._kept = None
         return kept
 
-    async def _connect(self, admission: Admission, max_idle_s: float) -> _Connection:
-        for address in (admission.request.address, *admission.others):
-            if idle := self._gate.pool.take(self._key(admission, address), max_idle_s):
+    async def _connect(self, admission: Admission, repeatable: bool, fresh: bool) -> _Connection:
+        for address in () if fresh else (admission.request.address, *admission.others):
+            if idle := self._gate.pool.take(self._key(admission, address), repeatable=repeatable):
                 connection = cast(_Connection, idle)
                 break
         else:

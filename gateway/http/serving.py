@@ -11,7 +11,7 @@ from gateway.errors import Refused
 from gateway.http import syntax2
 from gateway.http.http1 import Http1Guest
 from gateway.http.http2 import GuestConnection, Http2Guest
-from gateway.http.messages import RequestHead, malformed, value_of, words_of
+from gateway.http.messages import RequestHead, ResponseHead, malformed, value_of, words_of
 from gateway.http.proxy import Proxy
 from gateway.http.syntax2 import Pairs, Violation
 from gateway.net.stream import Stream
@@ -157,12 +157,14 @@ class _Http2:
 
     def start(self, guest: Http2Guest, request: Pairs | RequestHead) -> None:
         gate = self._proxy.gate
-        crowded = len(gate.streams) >= gate.shared.policy.limits.streams
-        task = self._loop.create_task(self._serve(guest, request, guest.finished, crowded))
+        if len(gate.streams) >= (limit := gate.shared.policy.limits.streams):
+            gate.record(self._proxy.aimed, Action.DENY, "limits.streams", f"{limit} HTTP/2 streams are open")
+            guest.turn_away(ResponseHead(429, b"", [(b"", b"X-Egress-Rule", b"limits.streams")], 0))
+            return
+        task = self._loop.create_task(self._serve(guest, request, guest.finished))
         guest.on_failure = task.cancel
         self._tasks.add(task)
-        if not crowded:
-            gate.streams[task] = None
+        gate.streams[task] = None
 
         # Not in the task itself, which may be cancelled before it begins.
         def finish(_: object) -> None:
@@ -174,24 +176,19 @@ class _Http2:
 
         task.add_done_callback(finish)
 
-    async def _serve(
-        self, guest: Http2Guest, request: Pairs | RequestHead, ended: bool, crowded: bool
-    ) -> None:
+    async def _serve(self, guest: Http2Guest, request: Pairs | RequestHead, ended: bool) -> None:
         proxy, limits = self._proxy, self._proxy.gate.shared.policy.limits
-        head = None
         try:
             if isinstance(request, RequestHead):
                 head = request
             else:
                 head = syntax2.read_request(request, limits.header_bytes, ended=ended)
-            if crowded:
-                raise Refused(429, "limits.streams", f"{limits.streams} HTTP/2 streams are open")
         except Refused as refusal:
-            await proxy.refuse(guest, refusal, head)
+            await proxy.refuse(guest, refusal)
         else:
             await proxy.serve(guest, head)
         # Some clients take a reset during their upload for a failure, though they have the whole answer.
-        if not guest.finished and not crowded:
+        if not guest.finished:
             with suppress(TimeoutError, Refused):
                 async with asyncio.timeout(_LINGER_S):
                     while not guest.finished:

@@ -26,6 +26,7 @@ _STATUS_LINE = re.compile(rb"HTTP/(1\.[0-9]|2(?:\.0)?) +([1-9][0-9][0-9])(?![0-9
 _CHUNK_LINE = re.compile(rb"0*([0-9a-fA-F]{1,15})[ \t]*(?:;[^\r\n]*)?(\r?)\n")
 _MAX_CHUNK_LINE = 4096
 _MAX_TRAILER_BYTES = 65536
+_MAX_LINES = 2000
 _CHUNKS_A_TURN = 256
 _BLANK = b" \t"
 
@@ -83,6 +84,8 @@ def parse_response(head: bytes, method: bytes) -> ResponseHead:
 
 
 def _lenient_lines(head: bytes) -> list[bytes]:
+    if head.count(b"\n") > _MAX_LINES:
+        raise Malformed(f"a head or its trailers have over {_MAX_LINES} lines")
     return head.replace(b"\r\n", b"\n").replace(b"\r", b" ").replace(b"\0", b" ").split(b"\n")
 
 

@@ -1,13 +1,11 @@
 """What the gateway adds to h2's reading and writing of HTTP/2: its own checks and limits. No I/O."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 from h2.errors import ErrorCodes
-from hpack import Encoder
-from hpack.hpack import encode_integer
-from hpack.table import HeaderTable
 
 from gateway.headers import Fields
 from gateway.http.messages import (
@@ -39,6 +37,8 @@ _FRAMES_A_TURN = 64
 _BYTES_A_TURN = 262144
 _PSEUDO = frozenset([b":method", b":scheme", b":authority", b":path"])
 _BREAK = re.compile(rb"[\0\r\n]")
+_TOKEN = re.compile(rb"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_CONTROLS_TO_SPACES = bytes.maketrans(bytes([*range(9), *range(10, 32), 127]), b" " * 32)
 _STATUS = re.compile(rb"[1-9][0-9][0-9]")
 
 
@@ -145,13 +145,13 @@ def _read_request(pairs: Pairs) -> RequestHead:
         pseudo[name] = value
     fields = request_fields(pairs[len(pseudo) :])
     hosts = [pseudo[b":authority"]] if b":authority" in pseudo else []
-    hosts += [value for key, _, value in fields if key == b"host"]
-    if b":scheme" not in pseudo or _BREAK.search(b"".join(hosts)):
+    if b":scheme" not in pseudo or (hosts and _BREAK.search(hosts[0])):
         raise Malformed("the request lacks :scheme, or its :authority is not a host")
-    crumbs = [value for key, _, value in fields if key == b"cookie"]
-    fields = [field for field in fields if field[0] not in (b"host", b"cookie")]
-    if crumbs:
-        fields.append((b"cookie", b"cookie", b"; ".join(crumbs)))
+    if special := [field for field in fields if field[0] in (b"host", b"cookie")]:
+        fields = [field for field in fields if field[0] not in (b"host", b"cookie")]
+        hosts += [value for key, _, value in special if key == b"host"]
+        if crumbs := [value for key, _, value in special if key == b"cookie"]:
+            fields.append((b"cookie", b"cookie", b"; ".join(crumbs)))
     return make_request(pseudo.get(b":method", b""), pseudo.get(b":path", b""), hosts, fields, b"2")
 
 
@@ -176,54 +176,15 @@ def response_fields(pairs: Pairs) -> Fields:
     return [(response_key(name), name, value.strip(b" \t")) for name, value in pairs]
 
 
-_NOT_IN_NAMES = re.compile(rb"[^a-z0-9!#$%&'*+.^_`|~-]")
-_NOT_IN_VALUES = bytes.maketrans(bytes([*range(9), *range(10, 32), 127]), b" " * 32)
-
-
 def to_pairs(fields: Fields) -> Pairs:
     """HTTP/1.1 tolerates names and bytes for which an HTTP/2 peer would refuse the whole message."""
-    pairs = [(name.lower(), value) for _, name, value in fields]
-    values = b"".join([value for _, value in pairs])
-    if (
-        _NOT_IN_NAMES.search(b"".join([name for name, _ in pairs]))
-        or values.translate(_NOT_IN_VALUES) != values
-    ):
-        return [
-            (name, value.translate(_NOT_IN_VALUES).strip())
-            for name, value in pairs
-            if not _NOT_IN_NAMES.search(name)
-        ]
-    return pairs
+    return [
+        (lower, value.translate(_CONTROLS_TO_SPACES).strip())
+        for _, name, value in fields
+        if (lower := _http2_name(name))
+    ]
 
 
-def _never_indexed(index: int) -> bytes:
-    encoded = encode_integer(index, 4)
-    encoded[0] |= 0x10
-    return bytes(encoded)
-
-
-_STATIC = list(enumerate(HeaderTable.STATIC_TABLE, 1))
-_WHOLE = {pair: bytes([0x80 | index]) for index, pair in _STATIC}
-_NAMED = {name: _never_indexed(index) for index, (name, _) in reversed(_STATIC)}
-_SHORT = [bytes([size]) for size in range(127)]
-
-
-def _literal(text: bytes) -> bytes:
-    return (_SHORT[len(text)] if len(text) < 127 else bytes(encode_integer(len(text), 7))) + text
-
-
-class PlainEncoder(Encoder):
-    """HPACK without compression, so the size of a head never tells whether a guess equals a credential."""
-
-    _announced = False
-
-    def encode(self, headers: Iterable[Any], huffman: bool = False) -> bytes:
-        # A table of size 0 suits whatever limit the peer sets, but must be announced after each change.
-        prefix = b"\x20" if self.table_size_changes or not self._announced else b""
-        self.table_size_changes, self._announced = [], True
-        return prefix + b"".join(
-            [
-                _WHOLE.get((name, value)) or (_NAMED.get(name) or b"\x10" + _literal(name)) + _literal(value)
-                for name, value in headers
-            ]
-        )
+@lru_cache(maxsize=1024)
+def _http2_name(name: bytes) -> bytes | None:
+    return name.lower() if _TOKEN.fullmatch(name) else None

@@ -8,6 +8,10 @@ from typing import Protocol
 MAX_IDLE = 64
 IDLE_S = 15
 
+# Without warning, some servers close after each response, and most do after a few idle seconds.
+_CLOSES_AT_ONCE_S = 0.25
+_CLOSES_WHEN_IDLE_S = 1
+
 
 class Connection(Protocol):
     key: Hashable
@@ -15,6 +19,10 @@ class Connection(Protocol):
 
     @property
     def usable(self) -> bool: ...
+
+    @property
+    def proven(self) -> bool:
+        """Its server is known to keep a connection open after a response."""
 
     def close(self) -> None: ...
 
@@ -25,14 +33,13 @@ class Pool:
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
-    def take(self, key: Hashable, max_idle_s: float = IDLE_S) -> Connection | None:
-        """The one that was used last."""
-        oldest = time.monotonic() - max_idle_s
+    def take(self, key: Hashable, *, repeatable: bool) -> Connection | None:
+        """The one that was used last. A request that cannot be repeated gets none that may be closing."""
+        now = time.monotonic()
         for index in reversed(range(len(self._idle))):
             since, connection = self._idle[index]
-            if since < oldest:
-                break
-            if connection.key == key and connection.usable:
+            safe = (0 if connection.proven else _CLOSES_AT_ONCE_S) <= now - since < _CLOSES_WHEN_IDLE_S
+            if (repeatable or safe) and connection.key == key and connection.usable:
                 del self._idle[index]
                 return connection
         return None

@@ -33,7 +33,8 @@ class Header:
     @cached_property
     def key(self) -> bytes:
         """The form in which names are compared. Many servers read `_` as `-`."""
-        return self.name.lower().replace("_", "-").encode()
+        key = self.name.lower().replace("_", "-").encode()
+        return self.name.lower().encode() if key in _RESERVED else key
 
     @cached_property
     def on_request(self) -> bool:

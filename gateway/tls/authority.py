@@ -66,12 +66,14 @@ class Authority:
         )
         return _private_pem(self._leaf_key) + certificate.public_bytes(_PEM)
 
-    def context(self, host: str | Address) -> ssl.SSLContext:
-        return self._contexts(host, date.today())
+    def context(self, host: str | Address, *, x25519: bool = False) -> ssl.SSLContext:
+        return self._contexts(host, x25519, date.today())
 
-    def _context(self, host: str | Address, _day: date) -> ssl.SSLContext:
+    def _context(self, host: str | Address, x25519: bool, _day: date) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["h2", "http/1.1"])
+        # Other groups cost the node's one loop ten times as much and more. Every client has P-256.
+        context.set_ecdh_curve("X25519" if x25519 else "prime256v1")
         context.options |= ssl.OP_NO_RENEGOTIATION
         # Tickets would save nothing on this short hop, and trip clients that read and write on two threads.
         context.num_tickets = 0

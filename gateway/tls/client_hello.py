@@ -1,20 +1,24 @@
 """Finds the server name in a TLS ClientHello. No I/O; the bytes come from a hostile guest."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 MAX_BYTES = 32768
 _MAX_RECORDS = 64
 _HANDSHAKE = 22
 _CLIENT_HELLO = 1
 _SERVER_NAME = 0
+_SUPPORTED_GROUPS = 10
+_X25519 = b"\x00\x1d"
 
 
 class Malformed(ValueError):
     """No further bytes can make this a ClientHello."""
 
 
-class ClientHello(NamedTuple):
+@dataclass(frozen=True)
+class ClientHello:
     server_name: str | None
+    offers_x25519: bool = field(default=False, compare=False)
 
 
 def parse_client_hello(data: bytes) -> ClientHello | None:
@@ -55,6 +59,9 @@ class _Cursor:
         self._at += count
         return self._data[self._at - count : self._at]
 
+    def rest(self) -> bytes:
+        return self.take(len(self._data) - self._at)
+
     def number(self, width: int) -> int:
         return int.from_bytes(self.take(width))
 
@@ -69,7 +76,7 @@ def _parse_body(body: _Cursor) -> ClientHello:
     extensions = body.vector(2) if body else body
     if body:
         raise Malformed("bytes follow the extensions")
-    name = None
+    name, x25519 = None, False
     while extensions:
         kind, content = extensions.number(2), extensions.vector(2)
         if kind == _SERVER_NAME:
@@ -77,7 +84,10 @@ def _parse_body(body: _Cursor) -> ClientHello:
             if name is not None:
                 raise Malformed("two server names")
             name = _parse_name(content)
-    return ClientHello(name)
+        elif kind == _SUPPORTED_GROUPS:
+            groups = content.rest()
+            x25519 = any(groups[at : at + 2] == _X25519 for at in range(2, len(groups), 2))
+    return ClientHello(name, x25519)
 
 
 def _parse_name(content: _Cursor) -> str:

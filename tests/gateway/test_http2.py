@@ -173,6 +173,7 @@ def test_streams_and_heads_are_limited(rig, client, monkeypatch):
     first, second = client.http2("allowed.test"), client.http2("allowed.test")
     assert second.ask(headers=[("x", "0" * 66000)]).status == 431
     assert second.ask(headers=[(f"x{number}", "1") for number in range(300)]).status == 431
+    eventually(lambda: not client.link._link.gate.streams)
     *_, third = [first.begin("/events") for _ in range(3)]
     assert first.reply(third).reset == ErrorCodes.REFUSED_STREAM
     second.begin("/events")
@@ -221,3 +222,9 @@ def test_grpc_messages_are_masked_wherever_they_are_cut():
         )
     with pytest.raises(Unreachable, match="over 1 MiB"):
         list(scrubber.feed(message(gzip.compress(bytes(2 << 20)), True)))
+
+
+def test_streams_that_wait_for_one_dial_all_learn_why_it_failed(client):
+    peer = client.http2("allowed.test", 444)
+    for stream in [peer.begin() for _ in range(3)]:
+        assert b"cannot connect to allowed.test:444" in peer.reply(stream).body

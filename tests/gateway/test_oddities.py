@@ -177,3 +177,11 @@ def test_a_get_is_sent_again_when_a_reused_connection_closes_but_a_post_is_not(c
     world.requests.clear()
     send(connection, "allowed.test", "/once", "POST")
     assert is_closed(connection) and len(world.requests) == 1
+
+
+def test_a_server_that_closes_after_each_response_without_saying_so_loses_no_post(client, world):
+    world.script, address = OK + BODY, client.lookup("allowed.test")
+    for _ in range(30):
+        with client.tcp(address, SCRIPTED_PORT) as connection:
+            assert ask(connection, "allowed.test", "/", "POST", body=b"x").body == b"hi"
+    assert len(world.heard) == 30

@@ -10,6 +10,7 @@ from websockets.protocol import Protocol as WebSocket
 from websockets.protocol import Side
 
 from fuzz.client_hello import check, real_hello
+from fuzz.gateway_http import TARGETS
 from gateway.errors import Unreachable
 from gateway.http.websocket import FrameScrubber
 from gateway.opening import Opening, Protocol, classify
@@ -149,3 +150,22 @@ def test_a_request_is_http_wherever_it_is_cut(line):
     head = line + b" HTTP/1.1\r\nHost: a.test\r\n"
     assert [classify(head[:end]) for end in range(1, len(head))] == [None] * (len(head) - 1)
     assert classify(head) == Opening(Protocol.HTTP, "a.test")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_http_fuzz_targets_checks_hold_on_seeded_damage(target):
+    rng, (check, seeds) = random.Random(4), TARGETS[target]
+    for number in range(100):
+        data = bytearray(rng.choice(seeds))
+        for _ in range(number % 4):
+            data[rng.randrange(len(data))] = rng.choice([rng.randrange(256), rng.randrange(10), *b"\r\n :"])
+        check(bytes(data))
+
+
+def test_a_hello_tells_whether_it_offers_x25519():
+    for group in ("X25519", "prime256v1"):
+        context, sent = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO()
+        context.set_ecdh_curve(group)
+        with pytest.raises(ssl.SSLWantReadError):
+            context.wrap_bio(ssl.MemoryBIO(), sent, server_hostname="a.test").do_handshake()
+        assert classify(sent.read()).offers_x25519 == (group == "X25519")
