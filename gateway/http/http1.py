@@ -8,6 +8,7 @@ from gateway.http import syntax1
 from gateway.http.messages import (
     MAX_FIELDS,
     MAX_RESPONSE_HEAD_BYTES,
+    BodyLength,
     Malformed,
     RequestHead,
     ResponseHead,
@@ -41,7 +42,7 @@ class Http1Side:
         self._keep_alive = False
         self._queued: list[bytes] = []
         self._chunked = False
-        self._to_send: int | None = None
+        self._length = BodyLength(None)
         self._ended = False
 
     def _broken(self, error: Exception) -> Exception:
@@ -91,21 +92,16 @@ class Http1Side:
             self._body.finished, self._keep_alive = True, False
 
     def _queue_head(self, first_line: bytes, fields: Fields, length: int | None, chunked: bool) -> None:
-        self._chunked, self._to_send, self._ended = chunked, length, False
+        self._chunked, self._length, self._ended = chunked, BodyLength(length), False
         self._queued.append(syntax1.write_head(first_line, [*fields, _CHUNKED] if chunked else fields))
 
     def send(self, data: bytes) -> None:
-        if self._to_send is not None:
-            self._to_send -= len(data)
-            # The surplus would be read as the next message.
-            if self._to_send < 0:
-                raise malformed("the body is longer than its head says")
+        self._length.add(data)
         if data:
             self._queued += (b"%x\r\n" % len(data), data, b"\r\n") if self._chunked else (data,)
 
     def end(self, trailers: Fields) -> None:
-        if self._to_send:
-            raise malformed("the body is shorter than its head says")
+        self._length.end()
         if self._chunked:
             self._queued.append(syntax1.write_head(b"0", trailers))
         self._ended = True

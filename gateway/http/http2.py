@@ -18,6 +18,7 @@ from gateway.http import syntax2
 from gateway.http.header_blocks import PlainDecoder, PlainEncoder
 from gateway.http.messages import (
     MAX_RESPONSE_HEAD_BYTES,
+    BodyLength,
     Malformed,
     RequestHead,
     ResponseHead,
@@ -47,6 +48,19 @@ class _H2(H2Connection):
     MAX_CLOSED_STREAMS = 1024
 
 
+class _Decoder(PlainDecoder):
+    """Hides Content-Length from h2, which ends the whole connection when one body is cut short.
+
+    curl cuts an upload short once it is refused. The side that sends a body on checks its length.
+    """
+
+    def decode(self, data: bytes, raw: bool = True) -> list[Any]:
+        return [
+            (b"Content-Length", pair[1]) if pair[0] == b"content-length" else pair
+            for pair in super().decode(data)
+        ]
+
+
 class Http2Connection:
     """`run` reads for all streams. What they write in one turn of the loop leaves together."""
 
@@ -68,7 +82,7 @@ class Http2Connection:
                 normalize_outbound_headers=False,
             )
         )
-        self.h2.encoder, self.h2.decoder = PlainEncoder(), PlainDecoder()
+        self.h2.encoder, self.h2.decoder = PlainEncoder(), _Decoder()
         # A head that is somewhat too large is still read, so that its sender can be told.
         self.h2.decoder.max_header_list_size = 2 * head_bytes + 16384
         self._frames = FrameSplitter(self.h2.decoder.max_header_list_size, preface=not client)
@@ -210,6 +224,7 @@ class Http2Stream:
         self._window_bytes = connection.window_bytes
         self._used_bytes = 0
         self._head: Pairs | None = None
+        self._length = BodyLength(None)
         self._queued = b""
         self._ending: Fields | None = None
         self._all_sent = False
@@ -281,9 +296,11 @@ class Http2Stream:
             await self._next_event()
 
     def send(self, data: bytes) -> None:
+        self._length.add(data)
         self._queued += data
 
     def end(self, trailers: Fields) -> None:
+        self._length.end()
         self._ending = trailers
 
     async def drain(self) -> None:
@@ -317,16 +334,20 @@ class Http2Stream:
         self._connection.h2.send_headers(self.id, pairs, self._all_sent)
 
     def _check(self) -> None:
-        if self._failure or self._connection.closed:
-            raise self._failure or self._error(None)
+        if self._connection.closed:
+            self.fail(None)
+        if self._failure:
+            raise self._failure
 
     def abort(self, code: int | None = None) -> None:
         connection = self._connection
-        if self.id and not (self._failure or connection.closed or (self._all_sent and self._all_arrived)):
+        if self._failure or (self._all_sent and self._all_arrived):
+            return
+        if self.id and not connection.closed:
             with suppress(ProtocolError):
                 connection.h2.reset_stream(self.id, ErrorCodes.INTERNAL_ERROR if code is None else code)
             connection.flush_soon()
-            self.fail(ErrorCodes.CANCEL)
+        self.fail(ErrorCodes.CANCEL)
 
     def close(self) -> None:
         """Resets it if it is not complete, and gives up its place."""
@@ -363,7 +384,7 @@ class Http2Guest(Http2Stream):
         self.close()
 
     def respond(self, head: ResponseHead) -> None:
-        self.answered = head.status >= 200
+        self.answered, self._length = head.status >= 200, BodyLength(head.length)
         self._head = [(b":status", b"%d" % head.status), *syntax2.to_pairs(head.fields)]
 
 
@@ -428,7 +449,7 @@ class Http2Server(Http2Stream):
 
     def request(self, head: RequestHead) -> None:
         assert head.host
-        self._method = head.method
+        self._method, self._length = head.method, BodyLength(head.length)
         self._head = [
             (b":method", head.method),
             (b":scheme", self._scheme),
@@ -457,8 +478,6 @@ class Http2Server(Http2Stream):
 
     async def response(self) -> ResponseHead:
         while not self._heads:
-            if not self.id and self._connection.closed:
-                self._check()
             await self._next_event()
         pairs, ended = self._heads.popleft()
         try:

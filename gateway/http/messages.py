@@ -57,6 +57,23 @@ class ResponseHead:
     closes: bool = False
 
 
+class BodyLength:
+    """Holds an outgoing body to the length in its head. A surplus would be read as the next message."""
+
+    def __init__(self, length: int | None) -> None:
+        self._left = length
+
+    def add(self, data: bytes) -> None:
+        if self._left is not None:
+            self._left -= len(data)
+            if self._left < 0:
+                raise malformed("the body is longer than its head says")
+
+    def end(self) -> None:
+        if self._left:
+            raise malformed("the body is shorter than its head says")
+
+
 class Side(Protocol):
     """One end of one exchange. What is sent is only queued, so that `drain` can make one write of it."""
 

@@ -58,6 +58,7 @@ class FrameSplitter:
     """Cuts what arrives into short runs of whole frames, and applies the limits that h2 lacks.
 
     It keeps GOAWAY from h2, which would take it as the end of the streams that are still allowed to finish.
+    It drops the frames of extensions, since h2 fails on some, such as ORIGIN.
     """
 
     def __init__(self, max_block_bytes: int, *, preface: bool) -> None:
@@ -83,10 +84,11 @@ class FrameSplitter:
                 break
             if kind != _DATA or not size:
                 self._check(kind, flags, size)
-            if kind == _GOAWAY:
+            if kind == _GOAWAY or kind > _CONTINUATION:
                 if at > start:
                     yield data[start:at]
-                yield GoAway(int.from_bytes(data[at + 9 : at + 13]) & 0x7FFFFFFF)
+                if kind == _GOAWAY:
+                    yield GoAway(int.from_bytes(data[at + 9 : at + 13]) & 0x7FFFFFFF)
                 start = end
             # Headers and settings cost by their size, since Python decodes them.
             at, frames = end, frames + 1 + (size // 256 if kind != _DATA else 0)

@@ -13,6 +13,8 @@ from hyperframe.frame import GoAwayFrame
 
 from tests.gateway.site import Seen
 
+ORIGIN_FRAME = b"\0\0\x12\x0c\0\0\0\0\0\0\x10https://api.test"
+
 
 @dataclass
 class Message:
@@ -121,6 +123,7 @@ class Site(socketserver.BaseRequestHandler):
         if path == "/unprocessed" and len(self.world.requests) == 1:
             self.request.sendall(GoAwayFrame(last_stream_id=0).serialize())
             return
+        self.request.sendall(ORIGIN_FRAME)
         peer.h2.send_headers(stream, [(":status", "200"), ("x-echo", token)])
         if path == "/goodbye":
             peer.flush()

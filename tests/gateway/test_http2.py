@@ -228,3 +228,15 @@ def test_streams_that_wait_for_one_dial_all_learn_why_it_failed(client):
     peer = client.http2("allowed.test", 444)
     for stream in [peer.begin() for _ in range(3)]:
         assert b"cannot connect to allowed.test:444" in peer.reply(stream).body
+
+
+@pytest.mark.parametrize("port", [443, HTTP2_PORT])
+def test_a_body_that_belies_its_length_costs_only_its_stream(client, world, port):
+    peer = client.http2("allowed.test", port)
+    surplus = b"xGET /smuggled HTTP/1.1\r\nHost: neighbour.test\r\n\r\n"
+    for length, body in (("0", surplus), ("1", surplus), ("1", surplus * 500), ("2", b"x")):
+        stream = peer.begin("/", "POST", [("content-length", length)], end=False)
+        peer.send_body(stream, body)
+        assert peer.reply(stream).status == 400
+    assert peer.ask().status == 200
+    assert {seen.path for seen in world.requests} == {"/"}
