@@ -106,7 +106,7 @@ class _Wire:
 async def _as_guest(pieces):
     from gateway.errors import Refused
     from gateway.http import syntax2
-    from gateway.http.http2 import GuestConnection
+    from gateway.http.http2_guest import GuestConnection
     from gateway.http.messages import ResponseHead
     from gateway.rates import Reserve
 
@@ -135,7 +135,7 @@ async def _as_guest(pieces):
 
 
 async def _as_server(pieces):
-    from gateway.http.http2 import ServerConnection
+    from gateway.http.http2_server import ServerConnection
     from gateway.http.messages import RequestHead, ServerLost
     from gateway.rates import Reserve
 

@@ -1,8 +1,6 @@
-"""An HTTP/2 connection and its streams, towards a guest or towards a server."""
+"""What an HTTP/2 connection and its streams do alike towards a guest and towards a server."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -17,22 +15,12 @@ from gateway.headers import Fields
 from gateway.http import syntax2
 from gateway.http.header_blocks import PlainDecoder, PlainEncoder
 from gateway.http.messages import (
-    MAX_RESPONSE_HEAD_BYTES,
     BodyLength,
-    Malformed,
-    RequestHead,
-    ResponseHead,
-    ServerLost,
-    malformed,
 )
 from gateway.http.syntax2 import FrameSplitter, GoAway, Pairs, Violation
 from gateway.net.stream import Stream
-from gateway.rates import Reserve, TokenBucket
+from gateway.rates import Reserve
 
-MAX_STREAMS = 128
-RESETS, RESETS_PERIOD_S = 1000, 10
-GUEST_WINDOW_BYTES = 65535
-SERVER_WINDOW_BYTES = 262144
 MAX_WINDOW_BYTES = 4 << 20
 
 # Only the streams' windows hold a peer back, so that a request which waits for a person stalls no other.
@@ -40,8 +28,6 @@ _CONNECTION_WINDOW_BYTES = 1 << 30
 _PIECE_BYTES = 262144
 _WRITE_BYTES = 65536
 _MAX_UNSENT_BYTES = 1 << 20
-_ASSUMED_STREAMS = 100
-_MAX_INTERIM = 32
 
 
 class _H2(H2Connection):
@@ -92,11 +78,11 @@ class Http2Connection:
         self._flush_due = False
         self._queued_bytes = 0
 
-    def _greet(self, upgrade_settings: bytes | None = None) -> None:
+    def _greet(self, max_streams: int, upgrade_settings: bytes | None = None) -> None:
         client = self.h2.config.client_side
         settings = {SettingCodes.INITIAL_WINDOW_SIZE: self.window_bytes, SettingCodes.ENABLE_PUSH: 0}
         limits = {
-            SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+            SettingCodes.MAX_CONCURRENT_STREAMS: max_streams,
             SettingCodes.MAX_HEADER_LIST_SIZE: self._head_bytes,
         }
         self.h2.local_settings = Settings(client, settings | limits)
@@ -355,203 +341,3 @@ class Http2Stream:
         self.abort(ErrorCodes.NO_ERROR if answered else ErrorCodes.CANCEL)
         self._connection.reserve.give_back(self._window_bytes - self._connection.window_bytes)
         self._connection.forget(self)
-
-
-class Http2Guest(Http2Stream):
-    answered = False
-    on_failure: Callable[[], object] | None = None
-
-    def _error(self, code: int | None) -> Exception:
-        if self.on_failure:
-            self.on_failure()
-        return ConnectionResetError("the guest ended the stream")
-
-    def _read_trailers(self, pairs: Pairs) -> Fields:
-        try:
-            return syntax2.request_fields(pairs)
-        except Malformed as error:
-            raise malformed(error) from None
-
-    def mark_bodiless(self) -> None:
-        self._all_arrived = self.finished = True
-
-    def turn_away(self, head: ResponseHead) -> None:
-        """Answers at once and with no body, so that nothing is held for a guest that does not read."""
-        self.respond(head)
-        self._all_sent = True
-        with suppress(ProtocolError):
-            self._send_head(self._head or [])
-        self.close()
-
-    def respond(self, head: ResponseHead) -> None:
-        self.answered, self._length = head.status >= 200, BodyLength(head.length)
-        self._head = [(b":status", b"%d" % head.status), *syntax2.to_pairs(head.fields)]
-
-
-class GuestConnection(Http2Connection):
-    def __init__(
-        self,
-        stream: Stream,
-        reserve: Reserve,
-        head_bytes: int,
-        serve: Callable[[Http2Guest, Pairs], None],
-        upgrade_settings: bytes | None = None,
-    ) -> None:
-        super().__init__(
-            stream, reserve, client=False, window_bytes=GUEST_WINDOW_BYTES, head_bytes=head_bytes
-        )
-        self._serve = serve
-        self._resets = TokenBucket(RESETS, RESETS_PERIOD_S)
-        self._greet(upgrade_settings)
-
-    def accept(self, stream_id: int, ended: bool) -> Http2Guest:
-        guest = self.streams[stream_id] = Http2Guest(self, stream_id)
-        if ended:
-            guest.mark_bodiless()
-        return guest
-
-    def _on_request(self, stream_id: int, pairs: Pairs, ended: bool) -> None:
-        # Streams that are closed keep their place for a turn of the loop, which the guest cannot know.
-        if len(self.streams) < MAX_STREAMS or self._open_before(stream_id) < MAX_STREAMS:
-            self._serve(self.accept(stream_id, ended), pairs)
-            return
-        self._on_reset()
-        with suppress(ProtocolError):
-            self.h2.reset_stream(stream_id, ErrorCodes.REFUSED_STREAM)
-
-    def _open_before(self, stream_id: int) -> int:
-        return sum(1 for number, stream in self.h2.streams.items() if number < stream_id and stream.open)
-
-    def _on_reset(self) -> None:
-        if not self._resets.take():
-            raise Violation(f"over {RESETS} streams were reset in {RESETS_PERIOD_S} s")
-
-
-class Http2Server(Http2Stream):
-    def __init__(self, connection: "ServerConnection", scheme: bytes, reused: bool) -> None:
-        super().__init__(connection)
-        self._owner = connection
-        self._scheme = scheme
-        self._stale = reused
-        self._method = b""
-        self._heads: deque[tuple[Pairs, bool]] = deque()
-
-    def _error(self, code: int | None) -> Exception:
-        if code is None:
-            return ServerLost(self._owner.why_closed, stale=self._stale)
-        return ServerLost(f"the server reset the stream with HTTP/2 code {code}", code=code)
-
-    def _read_trailers(self, pairs: Pairs) -> Fields:
-        try:
-            return syntax2.response_fields(pairs)
-        except Malformed as error:
-            raise ServerLost(f"the server's response is not HTTP: {error}") from None
-
-    def request(self, head: RequestHead) -> None:
-        assert head.host
-        self._method, self._length = head.method, BodyLength(head.length)
-        self._head = [
-            (b":method", head.method),
-            (b":scheme", self._scheme),
-            (b":authority", head.host),
-            (b":path", head.target),
-            *syntax2.to_pairs(head.fields),
-        ]
-
-    def _send_head(self, pairs: Pairs) -> None:
-        # Streams must be numbered in the order in which their heads leave.
-        wire = self._connection.h2
-        if not self._owner.usable or not self._owner.has_room(len(self._owner.streams)):
-            self.fail(ErrorCodes.REFUSED_STREAM)
-            self._check()
-        self.id = wire.get_next_available_stream_id()
-        self._connection.streams[self.id] = self
-        super()._send_head(pairs)
-
-    def receive(self, event: Any) -> None:
-        if type(event) in (h2.events.ResponseReceived, h2.events.InformationalResponseReceived):
-            self._stale = False
-            self._heads.append((event.headers, getattr(event, "stream_ended", None) is not None))
-            if len(self._heads) > _MAX_INTERIM:
-                self.abort(ErrorCodes.ENHANCE_YOUR_CALM)
-        super().receive(event)
-
-    async def response(self) -> ResponseHead:
-        while not self._heads:
-            await self._next_event()
-        pairs, ended = self._heads.popleft()
-        try:
-            return syntax2.read_response(pairs, self._method, ended=ended)
-        except Malformed as error:
-            raise ServerLost(f"the server's response is not HTTP: {error}") from None
-
-
-class ServerConnection(Http2Connection):
-    proven = True
-
-    def __init__(self, stream: Stream, key: Hashable, reserve: Reserve, *, tls: bool) -> None:
-        super().__init__(
-            stream, reserve, client=True, window_bytes=SERVER_WINDOW_BYTES, head_bytes=MAX_RESPONSE_HEAD_BYTES
-        )
-        self.key = key
-        self.why_closed = "the server hung up"
-        self.users = 0
-        self._max_streams = _ASSUMED_STREAMS
-        self._scheme = b"https" if tls else b"http"
-        self._heard = self._retired = self._used = False
-        self._reader: asyncio.Task[None] | None = None
-        self._greet()
-
-    def start(self, data: bytes = b"") -> None:
-        """`data` is what has already been read."""
-        self._reader = asyncio.create_task(self._read(data))
-
-    async def _read(self, data: bytes) -> None:
-        try:
-            with suppress(OSError, Violation):
-                await self.run(data)
-        finally:
-            self.stream.abort()
-
-    def say_goodbye(self, code: int = ErrorCodes.NO_ERROR, reason: str = "") -> None:
-        if reason:
-            self.why_closed = f"the server's HTTP/2 cannot be read: {reason}"
-        super().say_goodbye(code, reason)
-
-    @property
-    def usable(self) -> bool:
-        return not (self.closed or self._retired) and self.h2.highest_outbound_stream_id < 1 << 30
-
-    def has_room(self, streams: int) -> bool:
-        return streams < self._max_streams
-
-    def open(self) -> Http2Server:
-        self.users += 1
-        reused, self._used = self._used and self._heard, True
-        return Http2Server(self, self._scheme, reused)
-
-    def forget(self, stream: Http2Stream) -> None:
-        super().forget(stream)
-        self.users -= 1
-        self.notify()
-        if self._retired:
-            self.close()
-
-    def close(self) -> None:
-        """Takes no more streams, and ends after the last."""
-        self._retired = True
-        self.notify()
-        if not self.users:
-            self.say_goodbye()
-            self.stream.abort()
-
-    def _on_room(self, settings: bool) -> None:
-        if settings:
-            self._heard, self._max_streams = True, self.h2.remote_settings.max_concurrent_streams
-        self.notify()
-
-    def _on_goaway(self, last_stream: int) -> None:
-        for number, stream in list(self.streams.items()):
-            if number > last_stream:
-                stream.fail(ErrorCodes.REFUSED_STREAM)
-        self.close()

@@ -8,7 +8,7 @@ from gateway.errors import Unreachable
 from gateway.gate import Admission, Gate
 from gateway.http import syntax2
 from gateway.http.http1 import Http1Server
-from gateway.http.http2 import Http2Server, ServerConnection
+from gateway.http.http2_server import Http2Server, ServerConnection
 from gateway.policy.names import Address
 
 _PREFACE_ANSWER_S = 5

@@ -10,7 +10,7 @@ from hyperframe.exceptions import HyperframeError
 from gateway.errors import Refused
 from gateway.http import syntax2
 from gateway.http.http1 import Http1Guest
-from gateway.http.http2 import GuestConnection, Http2Guest
+from gateway.http.http2_guest import GuestConnection, Http2Guest
 from gateway.http.messages import RequestHead, ResponseHead, malformed, value_of, words_of
 from gateway.http.proxy import Proxy
 from gateway.http.syntax2 import Pairs, Violation

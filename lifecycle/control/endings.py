@@ -76,7 +76,7 @@ async def _reboot(node: Node, running: Running, disk: Checkpoint) -> str | None:
         return "its node is shutting down"
     await running.guest.stop()
     try:
-        running.replace_guest(await node.start_guest(running.record, disk))
+        running.replace_guest(await node.start_guest(running.record, disk, event="reboot"))
     except (ServiceError, SnapstoreError, VmmError) as error:
         return f"its disk did not boot ({error})"
     return None

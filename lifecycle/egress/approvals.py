@@ -15,6 +15,7 @@ from typing import Literal
 from gateway.dependencies import Question
 from gateway.errors import Unreachable
 from lifecycle.control.records import Versioned
+from lifecycle.egress.damage import all_readable, readable
 from lifecycle.egress.threads import in_thread
 from lifecycle.errors import BadRequest, Missing, WrongState
 from snapstore.errors import Conflict, Damaged, NotFound, SnapstoreError
@@ -122,7 +123,7 @@ class Approvals:
             record = records.get(approval.name)
             asked = record and _decode(record)
             answer = asked.answer if asked else None
-            if answer is None and (grant := records.get(approval.grant_name)):
+            if answer is None and (grant := readable(self._store, approval.grant_name)):
                 if granted := _decode(grant):
                     answer = granted.answer
                 else:
@@ -146,7 +147,7 @@ class Approvals:
             self._delete([record for record, _ in unheld[: MAX_QUESTIONS // 2]])
 
     def _questions(self, prefix: str) -> list[tuple[Record, Approval]]:
-        found = ((record, _decode(record)) for record in self._store.records.list(prefix))
+        found = ((record, _decode(record)) for record in all_readable(self._store, prefix))
         return [(record, approval) for record, approval in found if approval and approval.name == record.name]
 
     async def waiting(self, sandbox: str | None = None) -> list[Approval]:
@@ -165,7 +166,7 @@ class Approvals:
         return (await in_thread(self._unanswered, names[0] if names else None, id_prefix))[1]
 
     def _unanswered(self, name: str | None, shown: str) -> tuple[Record, Approval]:
-        record = self._store.records.get(name) if name else None
+        record = readable(self._store, name) if name else None
         if record is None or (approval := _decode(record)) is None:
             raise Missing(f"no question {shown[:64]!r} is waiting; it may have timed out")
         if approval.answer:
@@ -197,7 +198,7 @@ class Approvals:
     async def forget(self, sandbox: str) -> None:
         self._grants = {name for name in self._grants if not name.startswith(f"grants/{sandbox}/")}
         for kind in ("approvals", "grants"):
-            await in_thread(self._delete, await in_thread(self._store.records.list, f"{kind}/{sandbox}/"))
+            await in_thread(self._delete, await in_thread(all_readable, self._store, f"{kind}/{sandbox}/"))
 
     def _delete(self, records: Sequence[Record]) -> None:
         for record in records:

@@ -85,3 +85,20 @@ def test_a_damaged_question_is_asked_again(rig):
 def test_nodes_agree_on_a_successor_to_a_damaged_authority(rig, make_rig):
     damage(rig.store, "egress/authorities/")
     assert make_rig().egress.ca_pem == make_rig().egress.ca_pem != rig.egress.ca_pem
+
+
+def spoil_files(tmp_path, pattern):
+    paths = list((tmp_path / "store").rglob(pattern))
+    assert paths
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:-9])
+
+
+def test_files_that_are_cut_short_block_no_listing_and_no_kill(rig, tmp_path):
+    rig.secret("token", "value")
+    rig.store.records.put("approvals/s/" + "0" * 32, b"{}", expect=None)
+    for pattern in ("secrets*", "approvals*", "audit*"):
+        spoil_files(tmp_path, pattern)
+    assert rig.api("GET", "/secrets").json() == rig.api("GET", "/approvals").json() == []
+    assert rig.api("GET", "/audit").json()[0]["kind"] == "damage"
+    rig.run(rig.egress.forget("s"))

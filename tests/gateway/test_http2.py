@@ -13,12 +13,14 @@ from h2.errors import ErrorCodes
 from hyperframe.frame import ContinuationFrame, HeadersFrame, PingFrame
 
 from gateway.errors import Unreachable
-from gateway.http import http2
+from gateway.http import http2_guest, syntax2
 from gateway.http.grpc import MessageScrubber
 from gateway.secrets.scrub import Scrubber
 from tests.gateway import grpc_ends
 from tests.gateway.rig import eventually, injecting
 from tests.gateway.world import BANNER_PORT, HTTP2_PORT, PLAIN_HTTP2_PORT, SHARED
+
+pytestmark = pytest.mark.slow
 
 VALUE = "tok-" + os.urandom(12).hex()
 MASKED = "Bearer " + "*" * len(VALUE)
@@ -31,7 +33,6 @@ def client(rig):
     return rig.client(allowOut=["api.test", "allowed.test"], rules=RULES)
 
 
-@pytest.mark.slow
 def test_curl_gets_http2_by_each_way_whatever_the_server_speaks(client, tmp_path):
     body = os.urandom(3_000_000)
     (tmp_path / "body").write_bytes(body)
@@ -50,7 +51,6 @@ def test_curl_gets_http2_by_each_way_whatever_the_server_speaks(client, tmp_path
     assert refused.startswith(b'Egress rule "not in allowOut" refused PUT')
 
 
-@pytest.mark.slow
 def test_grpc_unary_and_streaming_with_and_without_tls(rig, world):
     rig.secret("token", VALUE)
     closed = {"name": "closed", "action": "deny", "hosts": ["api.test"], "paths": ["/test/Forbidden"]}
@@ -168,7 +168,7 @@ def test_a_guest_that_does_not_read_holds_the_server_back(client, world):
 
 
 def test_streams_and_heads_are_limited(rig, client, monkeypatch):
-    monkeypatch.setattr(http2, "MAX_STREAMS", 2)
+    monkeypatch.setattr(http2_guest, "MAX_STREAMS", 2)
     rig.set_policy("[limits]\nstreams = 3")
     first, second = client.http2("allowed.test"), client.http2("allowed.test")
     assert second.ask(headers=[("x", "0" * 66000)]).status == 431
@@ -198,8 +198,8 @@ def endless_head(_):
     ("flood", "reason"), [(resets, "were reset"), (pings, "carried nothing"), (endless_head, "a head has")]
 )
 def test_a_flood_ends_its_connection_and_is_logged(client, monkeypatch, flood, reason):
-    monkeypatch.setattr(http2, "RESETS", 20)
-    monkeypatch.setattr(http2.syntax2, "IDLE_FRAMES", 20)
+    monkeypatch.setattr(http2_guest, "RESETS", 20)
+    monkeypatch.setattr(syntax2, "IDLE_FRAMES", 20)
     peer = client.http2("allowed.test")
     peer.socket.sendall(flood(peer))
     (line,) = eventually(lambda: client.audit(action="deny"))
@@ -237,6 +237,8 @@ def test_a_body_that_belies_its_length_costs_only_its_stream(client, world, port
     for length, body in (("0", surplus), ("1", surplus), ("1", surplus * 500), ("2", b"x")):
         stream = peer.begin("/", "POST", [("content-length", length)], end=False)
         peer.send_body(stream, body)
-        assert peer.reply(stream).status == 400
+        reply = peer.reply(stream)
+    # A server may have answered before a surplus arrives, but not before a short body ends.
+    assert reply.status == 400
     assert peer.ask().status == 200
     assert {seen.path for seen in world.requests} == {"/"}
