@@ -14,9 +14,8 @@ from lifecycle.control.guest import Guest
 from lifecycle.control.records import Checkpoint, Kind, Sandbox, WarningName
 from lifecycle.control.settings import Settings
 from lifecycle.control.tasks import Tasks
-from lifecycle.machine import Checkpoint as Cut
 from lifecycle.machine.machine import MEMORY_IMAGES
-from snapstore.errors import Conflict, NoSpace, NotFound, Superseded
+from snapstore.errors import Conflict, NotFound, Superseded
 from snapstore.store import Store
 
 log = logging.getLogger(__name__)
@@ -136,29 +135,23 @@ class Running:
             epoch=self.claim.epoch,
             labels={"kind": kind, ENTRY_LABEL: entry.model_dump_json(exclude_defaults=True)},
             stay_frozen=halt,
+            stage=not (self.out_of_room and may_upload),
+            may_upload=may_upload,
             on_cut=on_cut,
             disk_alone=disk_alone,
         )
-
-        async def save() -> Cut:
-            try:
-                return await asyncio.to_thread(checkpoint, stage=not (self.out_of_room and may_upload))
-            except NoSpace:
-                if not may_upload:
-                    raise
-            return await asyncio.to_thread(checkpoint, stage=False)
 
         self.halting = halt
         self.last_cut = time.monotonic()
         try:
             try:
-                made = await save()
+                made = await asyncio.to_thread(checkpoint)
             except Superseded:
                 raise
             except Conflict:
                 # A rollback or pause that was reported as failed has moved the head after all.
                 await self.move_head(str(machine.base))
-                made = await save()
+                made = await asyncio.to_thread(checkpoint)
         except BaseException:
             self.halting = False
             channel.after_checkpoint()

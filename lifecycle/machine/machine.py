@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import secrets
 import shutil
@@ -163,6 +164,7 @@ class Machine:
         epoch: int | None = None,
         labels: Mapping[str, str] | None = None,
         stage: bool = False,
+        may_upload: bool = False,
         stay_frozen: bool = False,
         on_cut: Callable[[], None] | None = None,
         disk_alone: bool = False,
@@ -170,6 +172,7 @@ class Machine:
         """Saves memory, disk and devices as they are at one instant, on top of `base`.
 
         If it fails, the guest runs as before, and the next checkpoint holds this one's pages too.
+        With `may_upload`, one that the spool has no room for goes straight to the store.
         `disk_alone` is for a VMM that has exited, and saves the disk as it was left.
         """
         with self._one_checkpoint, self._explained():
@@ -192,16 +195,22 @@ class Machine:
                     drop = [name for name in store.show(str(self.base)).images if name in MEMORY_IMAGES]
                 description = Description(self._driver.fingerprint, self.shape, secrets.token_hex(8))
                 self._doubtful_cuts.add(description.cut)
-                saved = store.save(
+                save = functools.partial(
+                    store.save,
                     branch,
                     images,
                     parent=self.base,
                     keep=[name for name in BOOT_IMAGES if name not in images],
                     drop=drop,
                     labels={**(labels or {}), LABEL: description.label()},
-                    stage=stage,
                     epoch=epoch,
                 )
+                try:
+                    saved = save(stage=stage)
+                except NoSpace:
+                    if not (stage and may_upload):
+                        raise
+                    saved = save(stage=False)
             except BaseException:
                 with contextlib.suppress(VmmError), self._guard:
                     self._parked &= was_parked
