@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 BOOT_IMAGES = ("kernel", "initrd")
 """Kept in every snapshot, so that any node can boot it from its disk."""
 MEMORY_IMAGES = ("mem", "state")
+_EXIT_PATIENCE_S = 0.5
 
 
 class Checkpoint(NamedTuple):
@@ -247,11 +249,13 @@ class Machine:
             ended = self._vm.process.ended
             self._stop_reason = ended.result() if ended.done() else reason
             try:
+                self._vm.process.signal(signal.SIGKILL)
+                # A VMM cannot exit while its writes wait for room on the disk. Closing the view fails them.
+                if self._vm.process.pid and not futures.wait([ended], _EXIT_PATIENCE_S).done:
+                    self._close_view()
                 self._vm.kill()
             finally:
-                with contextlib.suppress(SnapstoreError):
-                    if self._view is not None:
-                        self._view.close()
+                self._close_view()
                 shutil.rmtree(self._folder, ignore_errors=True)
                 heap.trim_soon()
 
@@ -259,6 +263,11 @@ class Machine:
         """Waits until the VMM has exited, and says why it has."""
         reason = await asyncio.wrap_future(self._vm.process.ended)
         return self._stop_reason or reason
+
+    def _close_view(self) -> None:
+        with contextlib.suppress(SnapstoreError):
+            if self._view is not None:
+                self._view.close()
 
     def _open(
         self,
