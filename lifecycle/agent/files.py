@@ -199,12 +199,21 @@ async def list_folder(stream: Stream, request: Message) -> None:
     pieces, separator = [b'{"entries":['], b""
     while pending:
         path, depth = pending.pop()
+        entry = {
+            "name": printable(os.path.basename(path)),
+            "path": printable(path),
+            "type": "FILE_TYPE_DIRECTORY",
+        }
         try:
             entry = describer.entry(path)
             if depth < request["depth"] and entry["permissions"][0] == "d":
                 pending += _children(path, depth + 1)
         except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
             continue  # It has gone since its folder was listed.
+        except OSError as error:
+            # A user's FUSE mount is closed even to root, and so is one whose server has died.
+            if error.errno not in (errno.EACCES, errno.ENOTCONN):
+                raise
         pieces.append(separator + frames.dump(entry))
         separator = b","
         if len(pieces) == 64:

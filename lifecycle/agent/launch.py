@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import os
 import pwd
 import signal
@@ -40,6 +42,7 @@ def launch(
         actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
     else:
         actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(stdio)]
+    _log_in(user.pw_uid)
     switch = user.pw_uid != os.geteuid()
     try:
         if switch:
@@ -68,6 +71,14 @@ def launch(
             os.setresgid(0, 0, 0)
             os.setgroups([])
         os.chdir("/")
+
+
+@functools.lru_cache(maxsize=1)
+def _log_in(uid: int) -> None:
+    """Children inherit this, as they do from sshd. Without it `getlogin` and `logname` fail."""
+    if os.getpid() == 1:
+        with contextlib.suppress(OSError), open("/proc/self/loginuid", "wb", 0) as file:
+            file.write(b"%d" % uid)
 
 
 def _find(program: str, search_path: str) -> str:

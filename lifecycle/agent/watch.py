@@ -95,6 +95,7 @@ class Watcher:
                 if error.errno == errno.ENOSPC:
                     raise Refusal("resource_exhausted", "fs.inotify.max_user_watches is used up") from None
                 if not folder or error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                    error.filename = path
                     raise
             await loop.turn
 

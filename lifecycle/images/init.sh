@@ -51,6 +51,8 @@ echo 0 2147483647 >proc/sys/net/ipv4/ping_group_range
 
 hostname sandbox
 [ -s etc/hosts ] || printf '127.0.0.1 localhost sandbox\n::1 localhost\n' >etc/hosts
+grep -qw sandbox etc/hosts || printf '\n127.0.1.1 sandbox\n' >>etc/hosts
+[ -s etc/machine-id ] || tr -d - <proc/sys/kernel/random/uuid >etc/machine-id
 ip link set lo up
 ip link set eth0 up
 ip address add @ADDRESS@ dev eth0

@@ -159,6 +159,8 @@ def test_tasks_run_between_cells(box, tmp_path):
         "asyncio.run(five())",
         "asyncio.get_event_loop().run_until_complete(five())",
         "asyncio.new_event_loop().run_until_complete(five())",
+        "asyncio.set_event_loop(own := asyncio.new_event_loop())\n"
+        "own.run_until_complete(asyncio.gather(five()))[0]",
         "asyncio.get_event_loop().close(); 5",
     ],
 )
@@ -289,6 +291,11 @@ def test_set_e_stops_a_bash_cell_and_keeps_the_state(box, code):
     assert printed(box.run_code("false || echo $kept", context=context)) == "1\n"
     assert box.run_code("false; echo on", context=context).logs.stdout == []
     assert printed(box.run_code("set +e; false; echo on", context=context)) == "on\n"
+
+
+def test_a_failure_in_bash_leaves_its_traces_for_the_next_command(box):
+    code = 'true | (exit 3) | (exit 4) ; echo "$? ${PIPESTATUS[*]}"; ls -d /missing 2>&-; echo "$_"'
+    assert printed(box.run_code(code, language="bash")) == "4 0 3 4\n/missing\n"
 
 
 def test_set_x_shows_only_the_cells_commands(box):

@@ -12,6 +12,10 @@ pytestmark = [pytest.mark.guest, pytest.mark.slow]
     ("user", "command", "printed"),
     [
         ("user", "echo é | wc -m", "2"),
+        ("user", "logname", "user"),
+        ("root", "logname", "root"),
+        ("user", "grep -cw $(hostname) /etc/hosts", "1"),
+        ("user", "wc -c </etc/machine-id", "33"),
         ("user", "set -e; echo done; exit 0", "done"),
         ("user", "exec 3<>/dev/fuse 4<>/dev/net/tun; which fusermount3", "/usr/bin/fusermount3"),
         ("user", "getent services https | cut -c-5; ping -c1 localhost >/dev/null", "https"),
@@ -55,3 +59,9 @@ def test_uploads_to_unusual_files(sandbox, folder):
         with pytest.raises(NotEnoughSpaceException):
             sandbox.files.write(f"{folder}/small/{name}", bytes(size))
     assert run("cat small/*") == "old\n" * 3
+
+
+def test_a_dead_fuse_mount_does_not_spoil_the_listing_of_its_folder(sandbox, folder):
+    mount = "mount -i -t fuse -o fd=3,rootmode=40000,user_id=1000,group_id=1000 gone mounted 3<>/dev/fuse"
+    sandbox.commands.run(f"mkdir mounted; :>other; {mount}", user="root", cwd=folder, timeout=240)
+    assert [entry.name for entry in sandbox.files.list(folder, depth=2)] == ["mounted", "other"]

@@ -111,11 +111,8 @@ class Notebook:
         _flush()
         line = frames.dump(event) + b"\n"
         with self._emitting:
-            # An interrupt would leave half a line.
-            interruptible, self._interruptible = self._interruptible, False
             self._events.write(line)
             self._events.flush()
-            self._interruptible = interruptible
 
     def warm_up(self) -> None:
         """Import and run what cells need. Under emulation that takes long, so the template does it."""
@@ -173,7 +170,8 @@ class Notebook:
             self.emit({"type": "error", "name": name, "value": value, "traceback": lines})
 
     def _interrupt(self, number: int, frame: object) -> None:
-        if self._interruptible or self.tasks.busy:
+        # In the middle of `emit` it would leave half a line. The server sends another soon.
+        if (self._interruptible or self.tasks.busy) and not self._emitting.locked():
             raise KeyboardInterrupt
 
     def _find_new_packages(self) -> None:

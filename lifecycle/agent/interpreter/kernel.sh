@@ -4,7 +4,11 @@ set --
 
 # Under `set -e`, a failure must end the cell and not this shell, which holds the context's state. So it
 # returns from each function in turn, and then from the cell, which is sourced.
-trap '{ __status=$?; [[ $- != *e* ]] || if [[ ${BASH_SOURCE-} ]]; then return $__status; else __settle; fi; } 2>/dev/null' ERR
+trap '{
+  __status=$? __last=$_
+  [[ $- != *e* ]] || if [[ ${BASH_SOURCE-} ]]; then return $__status; else __settle; fi
+  : "$__last"
+} 2>/dev/null' ERR
 trap '{ return 130; } 2>/dev/null' INT
 set -E
 

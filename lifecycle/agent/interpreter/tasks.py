@@ -24,7 +24,8 @@ class Tasks:
         ]
         entries += [(asyncio.BaseEventLoop, name) for name in ("run_until_complete", "run_forever")]
         for owner, name in entries:
-            setattr(owner, name, self._unmarked(getattr(owner, name)))
+            setattr(owner, name, _unmarked(getattr(owner, name)))
+        asyncio.set_event_loop = _set_event_loop
 
     @property
     def busy(self) -> bool:
@@ -45,7 +46,8 @@ class Tasks:
         try:
             return self._loop.run_until_complete(task)
         except KeyboardInterrupt:
-            task.cancel()
+            if not task.cancel():
+                raise
             return self._loop.run_until_complete(task)
 
     def run_until_readable(self, fd: int) -> None:
@@ -67,15 +69,26 @@ class Tasks:
         asyncio.set_event_loop(self._loop)
         return self._loop
 
-    def _unmarked(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*arguments: Any, **options: Any) -> Any:
-            if asyncio._get_running_loop() is not self._loop or self._loop.is_running():
-                return function(*arguments, **options)
-            with _marked(None):
-                return function(*arguments, **options)
 
-        return call
+def _only_marked() -> bool:
+    loop = asyncio._get_running_loop()
+    return loop is not None and not loop.is_running()
+
+
+def _unmarked(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        with _marked(None) if _only_marked() else contextlib.nullcontext():
+            return function(*arguments, **options)
+
+    return call
+
+
+def _set_event_loop(loop: asyncio.AbstractEventLoop | None) -> None:
+    """A script that sets a loop of its own expects its tasks to go there, so the mark follows."""
+    asyncio.events.set_event_loop(loop)
+    if loop is not None and _only_marked():
+        asyncio._set_running_loop(loop)
 
 
 @contextlib.contextmanager
