@@ -1,6 +1,7 @@
 """What a guest's freed memory and deleted files cost, and what `init_on_free` and discard save of it.
 
 Each variant builds `base` under QEMU, does the same work, and takes a checkpoint after each step.
+`discard` and `fstrim` come on top of `init_on_free`.
 """
 
 import sys
@@ -8,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.report import Table, seconds, size
+from benchmarks.report import Table, chosen_rows, seconds, size
 from lifecycle.cli.demo import folder_bytes
 from lifecycle.machine import Host
 from lifecycle.templates import Templates
@@ -23,10 +24,9 @@ class Variant(NamedTuple):
 
 
 VARIANTS = {
-    "neither": Variant(),
     "init_on_free": Variant(init_on_free=True),
-    "init_on_free, discard": Variant(init_on_free=True, mount="discard"),
-    "init_on_free, fstrim": Variant(init_on_free=True, after_work="fstrim /"),
+    "discard": Variant(init_on_free=True, mount="discard"),
+    "fstrim": Variant(init_on_free=True, after_work="fstrim /"),
 }
 WORK = {
     "a small command": "date > edited",
@@ -39,11 +39,10 @@ WORK = {
     ),
     "300 short processes": "for _ in $(seq 300); do /bin/true; done",
 }
-# Sets the two options whatever the driver chooses, and runs the real QEMU.
+# Sets the option whatever the template chooses, and runs the real QEMU.
 _LAUNCHER = """#!{python}
 import os, sys
-words = [word.replace("discard=off", "discard=on") for word in sys.argv]
-words = [word + ",discard=unmap" * word.startswith("id=disk,") for word in words]
+words = sys.argv
 if "-append" in words:
     words[words.index("-append") + 1] += " init_on_free={init_on_free:d}"
 os.execv({qemu!r}, words)
@@ -57,14 +56,19 @@ def _processor_s(pid: int) -> float:
     )
 
 
-def measure(variant: Variant, folder: Path) -> dict[str, float]:
+def measure(variant: Variant) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        return _measure_in(variant, Path(folder))
+
+
+def _measure_in(variant: Variant, folder: Path) -> dict[str, float]:
     driver, launcher = Qemu(), folder / "qemu"
     launcher.write_text(_LAUNCHER.format(python=sys.executable, qemu=driver.program, **variant._asdict()))
     launcher.chmod(0o755)
     driver.program = str(launcher)
     figures: dict[str, float] = {}
     with open_store(folder / "store", folder) as store, Host(store, folder / "machines", driver) as host:
-        previous = template = Templates(host).resolve("base").snapshot
+        template = Templates(host).resolve("base").snapshot
         figures["The template: stored"] = folder_bytes(folder / "store")
         with Guest(host.start(template, memory=False)) as guest:
             figures["A boot: processor time"] = _processor_s(guest.machine.pid)
@@ -86,13 +90,10 @@ def measure(variant: Variant, folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    baseline: dict[str, float] = {}
-    for name, variant in VARIANTS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            figures = measure(variant, Path(folder))
-        if not baseline:
-            baseline = figures
-            continue
+    names = chosen_rows({name: name for name in VARIANTS}, __doc__)
+    baseline = measure(Variant())
+    for name in names:
+        figures = measure(VARIANTS[name])
         table = Table(f"Freed pages: {name}, against neither")
         for row, value in figures.items():
             show = seconds if row.endswith("time") else size

@@ -13,7 +13,8 @@ for _ in $(seq 20); do
   [ -b /dev/vda ] && break
   sleep 0.1
 done
-mount -t ext4 -o noatime /dev/vda /new || { echo "snapbox: cannot mount the root disk"; exit 1; }
+# With discard, the blocks of a deleted file become zeros, which a checkpoint does not store.
+mount -t ext4 -o noatime,discard /dev/vda /new || { echo "snapbox: cannot mount the root disk"; exit 1; }
 
 cd /new || exit 1
 mkdir -p dev etc home proc root run sys tmp

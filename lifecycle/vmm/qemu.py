@@ -120,8 +120,11 @@ class QemuVm(Vm):
             ("-m", memory),
             ("-object", f"memory-backend-file,id=mem,size={memory},share=on,mem-path=images/mem"),
             # A guest's flush need not reach the host's disk: only a checkpoint outlives the process.
-            ("-drive", "id=disk,file=images/disk,format=raw,if=none,cache=unsafe,file.locking=off"),
-            ("-device", "virtio-blk-device,drive=disk,werror=report,discard=off,write-zeroes=off"),
+            (
+                "-drive",
+                "id=disk,file=images/disk,format=raw,if=none,cache=unsafe,discard=unmap,file.locking=off",
+            ),
+            ("-device", "virtio-blk-device,drive=disk,werror=report,discard=on,write-zeroes=off"),
             ("-netdev", network),
             ("-device", f"virtio-net-device,netdev=net,mac={wiring.GUEST_MAC}"),
             ("-chardev", "socket,id=agent,path=agent.sock,server=on,wait=off"),

@@ -56,9 +56,12 @@ def test_base_has_its_tools_and_a_user_with_sudo(host, base):
     assert lines[:3] == ["user", "root", "42"] and lines[3].startswith("git") and lines[4].startswith("curl")
 
 
-def test_memory_that_a_guest_has_freed_is_not_stored(host, base):
+def test_the_memory_and_the_disk_blocks_that_a_guest_has_freed_are_not_stored(host, base):
     with Guest(host.start(base)) as guest:
-        guest.run("head -c 16M /dev/urandom >/dev/shm/noise; rm /dev/shm/noise")
+        discarded = "[ $(awk '{print $14}' /sys/block/vda/stat) -ge 32768 ]"  # Sectors, sent after a commit.
+        guest.run(
+            f"head -c 16M /dev/urandom >/noise; sync; rm /noise; sync; until {discarded}; do sleep 1; done"
+        )
         assert guest.checkpoint("freed").new_bytes < 4 << 20
 
 
