@@ -22,7 +22,7 @@ from gateway.http.messages import (
 HEAD_END = re.compile(rb"\n\r?\n")
 
 _REQUEST_LINE = re.compile(rb"([^ ]+) +([^ ]+) +HTTP/(1\.[01]) *")
-_STATUS_LINE = re.compile(rb"HTTP/(1\.[0-9]|2(?:\.0)?) +([1-9][0-9][0-9])(?![0-9])[ \t]*(.*)")
+_STATUS_LINE = re.compile(rb"(?i)HTTP/(1\.[0-9]|2(?:\.0)?) +([1-9][0-9][0-9])(?![0-9])[ \t]*(.*)")
 _CHUNK_LINE = re.compile(rb"0*([0-9a-fA-F]{1,15})[ \t]*(?:;[^\r\n]*)?(\r?)\n")
 _MAX_CHUNK_LINE = 4096
 _MAX_TRAILER_BYTES = 65536

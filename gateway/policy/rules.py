@@ -1,5 +1,6 @@
 """A rule, and how it is read from a policy file's table or a request's JSON object."""
 
+import hashlib
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -59,7 +60,11 @@ class Rule:
             [f"port {port}" for port in ports],
             list(self.paths),
         ]
-        return " ".join(", ".join(part[:4] + ["..."] * (len(part) > 4)) for part in parts if part)
+        text = " ".join(", ".join(part[:4] + ["..."] * (len(part) > 4)) for part in parts if part)
+        if self.action is Action.ASK and max(len(self.methods), len(self.paths)) > 4:
+            # A person's grant is bound to this text, and must not cover what is added to the rule later.
+            text += f" #{hashlib.sha256(repr((parts[1], parts[4])).encode()).hexdigest()[:8]}"
+        return text
 
 
 def parse_rules(tables: object, place: str) -> tuple[Rule, ...]:

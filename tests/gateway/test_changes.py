@@ -181,3 +181,13 @@ def test_what_the_first_release_stored_still_works(store, make_rig, world):
     assert client.https("api.test").status == 200
     assert world.requests[0].headers["Authorization"] == "from-the-release"
     assert client.audit()[0]["node"] == "old" and len(store.records.names("egress/")) == 1
+
+
+def test_a_grant_does_not_cover_what_is_added_to_a_long_rule():
+    def reason(last):
+        rules = network.unseal(
+            SEALER, after({"egressRules": [ASK | {"paths": ["/a", "/b", "/c", "/d", last]}]})
+        ).rules
+        return decide(Policy(), rules, Request("api.test", None, 443, "POST", "/a")).reason
+
+    assert reason("/e") == reason("/e") != reason("/admin")
