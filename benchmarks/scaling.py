@@ -92,15 +92,16 @@ def _forks(table: Table, small: Store, large: Store) -> None:
     table.add("Pages written by forks and rollbacks", size(written), "", None, "none", before > 0 == written)
 
 
-def deepen(store: Store, folder: Path, snapshots: int) -> None:
-    """Add small, scattered Diffs to the 1 GiB image of the branch `vm`."""
-    chance, pages, head = random.Random(0), Pages(next(seeds)), store.resolve("vm")
+def deepen(store: Store, folder: Path, snapshots: int, branch: str = "vm") -> None:
+    """Add small, scattered Diffs to the branch's image `mem`, which has 1 GiB."""
+    chance, pages, head = random.Random(0), Pages(next(seeds)), store.resolve(branch)
+    keep = sorted(set(store.show(head).images) - {"mem"})
     for _ in range(snapshots):
         with (folder / "diff").open("wb") as file:
             file.truncate(GIB)
             for _ in range(16):
                 os.pwrite(file.fileno(), pages.take(4), chance.randrange(GIB // PAGE - 4) * PAGE)
-        head = store.save("vm", {"mem": folder / "diff"}, diff=["mem"], parent=head).id
+        head = store.save(branch, {"mem": folder / "diff"}, diff=["mem"], parent=head, keep=keep).id
 
 
 def depth(table: Table, folder: Path) -> None:

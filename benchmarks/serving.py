@@ -20,7 +20,7 @@ from benchmarks.report import Table, chosen_rows, elapsed, rate, seconds, size
 from benchmarks.serving_guest import stage
 from benchmarks.serving_passthrough import passthrough
 from benchmarks.serving_replay import Replayer, serve_memory
-from benchmarks.serving_resume import cold_resumes, round_trips
+from benchmarks.serving_resume import cold_resumes, depth, great_depth, locality_bytes, round_trips
 from snapstore import Store
 from snapstore.limits import PAGE
 from snapstore.serving import PageServer
@@ -176,6 +176,9 @@ def memory(table: Table, folder: Path) -> None:
 
 ROWS = {
     "resume": cold_resumes,
+    "depth": depth,
+    "great-depth": great_depth,
+    "locality-bytes": locality_bytes,
     "round-trips": round_trips,
     "faults": faults,
     "sequential": sequential,

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ from lifecycle.images.disk import copy_sparse
 from lifecycle.images.scripted import ScriptedGuest
 from lifecycle.vmm.interface import Shape
 from lifecycle.vmm.qemu import Qemu
-from snapstore import Delta, Patch, Store
+from snapstore import Delta, Patch, Saved, Store
+from snapstore.limits import PAGE
 from snapstore.serving import PageServer
 
 CHECKPOINTS = 500
@@ -48,13 +50,13 @@ class Stage(NamedTuple):
 
 
 class Resumed(ScriptedGuest):
-    def __init__(self, folder: Path, images: Path, state: bytes) -> None:
+    def __init__(self, folder: Path, files: Path, state: bytes) -> None:
         folder.mkdir()
         self._folder = folder
         self.vm = Qemu().create(folder, Shape(), None)
         try:
             for name in IMAGES:
-                self.vm.link(name, images / name)
+                self.vm.link(name, files / name)
             self.vm.load(state)
             self._socket = self.vm.process.connect("agent.sock")
         except BaseException:
@@ -145,6 +147,41 @@ def stage(rev: str) -> Stage:
     return Stage(cached(f"serving-{rev}", [source.name, FIRST_COMMAND, RUNS], build), rev)
 
 
+def record(location: str, rev: str, guest: Path, trace: Path) -> None:
+    """Resume a snapshot by replaying a trace, so that it gets that working set."""
+    with (
+        tempfile.TemporaryDirectory() as name,
+        PageServer(location, Path(name, "server"), cache=Path(name, "cache")) as server,
+        server.attach(rev, record_s=600, fill=False) as view,
+    ):
+        Replayer(Path(name), guest / "mem", guest / "disk", trace).by_file(
+            view.path("mem"), view.path("disk")
+        )
+        view.wait_prefetched()
+
+
+def replay_history(new: Store, scratch: Path, salt: int = 0) -> Iterator[Saved]:
+    """Save the guest's checkpoints onto the branch `deep`. A `salt` makes all their pages new again."""
+    head = new.resolve("deep")
+    with Store(str(history() / "store"), cache=scratch / "old") as old:
+        ids = [entry.id for entry in reversed(old.log("deep"))][1:]
+        for before, after in itertools.pairwise(ids):
+            deltas: dict[str, Delta] = {}
+            with old.open(after) as snapshot:
+                for image, change in old.diff(before, after).items():
+                    source = snapshot.image(image)
+                    with open(scratch / image, "wb") as patch:
+                        for offset, length in change.ranges:
+                            data = bytearray(source.read(offset, length))
+                            data[::PAGE] = bytes(byte ^ salt for byte in data[::PAGE])
+                            os.pwrite(patch.fileno(), data, offset)
+                        patch.truncate(source.size)
+                    deltas[image] = Delta(source.size, [Patch(patch.name, change.ranges)])
+            saved = new.save("deep", deltas, parent=head, keep=sorted({*IMAGES, "state"} - set(deltas)))
+            head = saved.id
+            yield saved
+
+
 def checkpoints() -> Path:
     """The history saved again as a service would: with a working set, recorded at the first checkpoint.
 
@@ -153,35 +190,14 @@ def checkpoints() -> Path:
     first = stage("shallow")
 
     def build(folder: Path) -> None:
-        with (
-            tempfile.TemporaryDirectory() as name,
-            Store(str(history() / "store"), cache=Path(name, "old")) as old,
-            Store(str(folder), cache=Path(name, "new")) as new,
-        ):
+        with tempfile.TemporaryDirectory() as name, Store(str(folder), cache=Path(name, "new")) as new:
             head = new.save("deep", {image: first.folder / image for image in (*IMAGES, "state")}).id
             new.fork(head, "shallow")
-            with (
-                PageServer(new.location, Path(name, "server")) as server,
-                server.attach(head, record_s=600) as view,
-            ):
-                Replayer(
-                    Path(name), first.folder / "mem", first.folder / "disk", first.folder / "recorded"
-                ).by_file(view.path("mem"), view.path("disk"))
-            ids = [entry.id for entry in reversed(old.log("deep"))][1:]
-            for before, after in itertools.pairwise(ids):
-                images: dict[str, Delta] = {}
-                with old.open(after) as snapshot:
-                    for image, change in old.diff(before, after).items():
-                        source = snapshot.image(image)
-                        with open(Path(name, image), "wb") as patch:
-                            for offset, length in change.ranges:
-                                os.pwrite(patch.fileno(), source.read(offset, length), offset)
-                            patch.truncate(source.size)
-                        images[image] = Delta(source.size, [Patch(patch.name, change.ranges)])
-                kept = sorted({*IMAGES, "state"} - set(images))
-                head = new.save("deep", images, parent=head, keep=kept).id
+            record(new.location, head, first.folder, first.folder / "recorded")
+            for _ in replay_history(new, Path(name)):
+                pass
 
-    return cached("serving-checkpoints", [first.folder.name], build)
+    return cached("serving-checkpoints", [first.folder.name, "bundles"], build)
 
 
 if __name__ == "__main__":

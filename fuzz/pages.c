@@ -1,12 +1,13 @@
 /* Fuzz the C that reads stored bytes, and the hash paths against each other.
 
-   clang -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Inative/pages \
-       fuzz/pages.c native/pages/[a-z]*.c -o /tmp/fuzz-pages && /tmp/fuzz-pages -max_total_time=600 */
+   clang -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Inative \
+       fuzz/pages.c $(find native -name "*.c") -o /tmp/fuzz-pages && /tmp/fuzz-pages -max_total_time=600 */
 #include <assert.h>
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "api.h"
+#include "read/read.h"
 
 static void runs(const uint8_t *data, size_t size, size_t count) {
     ps_packs *packs = ps_packs_new();
@@ -57,12 +58,18 @@ static void hashes(const uint8_t *data, size_t size, size_t count) {
 }
 
 static void frame(const uint8_t *data, size_t size, size_t pages) {
-    static int loaded;
-    if (!loaded && !(loaded = ps_zstd_load())) return;
-    uint8_t *in = malloc(size + 4), *out = malloc(pages * PS_PAGE);
+    static uint64_t (*checksum)(const void *, size_t, uint64_t);
+    if (!checksum) {
+        assert(ps_codec_load(NULL, 0));
+        *(void **)&checksum = dlsym(dlopen("libxxhash.so.0", RTLD_NOW), "XXH3_64bits_withSeed");
+    }
+    uint8_t *in = malloc(size + 12), *out = malloc(pages * PS_PAGE);
     memcpy(in, "\x28\xB5\x2F\xFD", 4);
     memcpy(in + 4, data, size);
-    assert(ps_decode_frame(in, size + 4, out, pages) != PS_NO_MEMORY);
+    uint64_t sum = __builtin_bswap64(checksum(in, size + 4, 0));
+    memcpy(in + 4 + size, &sum, sizeof sum);
+    assert(ps_open_frame(&(ps_seal){0}, 0, in, size + 12, out, pages) != PS_NO_MEMORY);
+    assert(ps_open_frame(&(ps_seal){.encrypted = 1}, 0, in, size + 12, out, pages) == PS_MALFORMED);
     free(in), free(out);
 }
 

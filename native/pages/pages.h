@@ -110,7 +110,7 @@ void ps_mark(const uint64_t *locations, size_t count, uint8_t *bits);
 /* slots.c: a pack's table */
 
 /* Give each live slot its place, (frame * PS_FRAME_PAGES + index), and each dead one UINT32_MAX.
-   Spread the live slots' ids over all slots. Returns 0 or PS_MALFORMED. */
+   Spread the live slots' ids over all slots, unless `ids` is NULL. Returns 0 or PS_MALFORMED. */
 int ps_table_expand(const uint8_t *live, size_t slots, const uint8_t *frame_pages, size_t frames,
                     const uint8_t *live_ids, size_t live_count, uint32_t *places, uint8_t *ids);
 /* Write first + i for each set bit i. Returns the number written. */

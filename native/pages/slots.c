@@ -9,13 +9,14 @@ int ps_table_expand(const uint8_t *live, size_t slots, const uint8_t *frame_page
     for (size_t slot = 0; slot < slots; slot++) {
         if (!bit(live, slot)) {
             places[slot] = DEAD_PLACE;
-            memset(ids + slot * PS_ID, 0, PS_ID);
+            if (ids) memset(ids + slot * PS_ID, 0, PS_ID);
             continue;
         }
         if (frame == frames || taken == live_count) return PS_MALFORMED;
         if (!frame_pages[frame] || frame_pages[frame] > PS_FRAME_PAGES) return PS_MALFORMED;
         places[slot] = (uint32_t)(frame * PS_FRAME_PAGES + index);
-        memcpy(ids + slot * PS_ID, live_ids + taken++ * PS_ID, PS_ID);
+        if (ids) memcpy(ids + slot * PS_ID, live_ids + taken * PS_ID, PS_ID);
+        taken++;
         if (++index == frame_pages[frame]) frame++, index = 0;
     }
     return frame == frames && taken == live_count ? 0 : PS_MALFORMED;

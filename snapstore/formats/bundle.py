@@ -2,32 +2,57 @@
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from snapstore.formats.frames import MOST_FRAME_BYTES, frame_sizes
 from snapstore.kernel.buffers import Words
 from snapstore.kernel.packs import PackNumbers, Slots
-from snapstore.limits import FRAME_PAGES, ID_BYTES, MAX_BUNDLE_PAGES
+from snapstore.limits import FRAME_PAGES, MAX_BUNDLE_PAGES
 
-_COUNT = struct.Struct("<I")
+_HEAD = struct.Struct("<II")
+_OUTLINE = struct.Struct("<16sI")
 
 
-def encode_index(numbers: PackNumbers, originals: Words, frame_bytes: Sequence[int]) -> bytes:
-    return _COUNT.pack(len(originals)) + array("I", frame_bytes).tobytes() + numbers.encode(originals)
+def encode_index(
+    numbers: PackNumbers, originals: Words, frame_bytes: Sequence[int], outlines: Mapping[str, bytes]
+) -> bytes:
+    return b"".join(
+        (
+            _HEAD.pack(len(originals), len(outlines)),
+            array("I", frame_bytes).tobytes(),
+            *(
+                _OUTLINE.pack(bytes.fromhex(pack), len(outline)) + outline
+                for pack, outline in outlines.items()
+            ),
+            numbers.encode(originals),
+        )
+    )
 
 
 class BundleIndex:
     def __init__(self, numbers: PackNumbers, start: int, body: bytes) -> None:
         """`start` is where the first frame lies."""
-        count = int.from_bytes(body[: _COUNT.size], "little")
-        runs_at = _COUNT.size + 4 * -(-count // FRAME_PAGES)
-        if not 0 < count <= MAX_BUNDLE_PAGES or len(body) < runs_at:
+        count, outline_count = _HEAD.unpack(_take(body, 0, _HEAD.size))
+        if not 0 < count <= MAX_BUNDLE_PAGES:
             raise ValueError("its page count is wrong")
-        lengths = array("I", body[_COUNT.size : runs_at])
+        lengths = array("I", _take(body, _HEAD.size, 4 * -(-count // FRAME_PAGES)))
         if max(lengths) > MOST_FRAME_BYTES:
             raise ValueError("a frame is too long")
-        self.originals = numbers.decode(body[runs_at:], count)
+        at = _HEAD.size + 4 * len(lengths)
+        self.outlines: dict[str, bytes] = {}
+        """Those of the snapshot's tables, so that a page outside the bundle costs one request and not two."""
+        for _ in range(outline_count):
+            pack, length = _OUTLINE.unpack(_take(body, at, _OUTLINE.size))
+            self.outlines[pack.hex()] = _take(body, at + _OUTLINE.size, length)
+            at += _OUTLINE.size + length
+        self.originals = numbers.decode(body[at:], count)
         """The location of the page in each slot."""
         self.offsets = array("I", accumulate(lengths, initial=start))
-        self.slots = Slots((1 << count) - 1, bytes(frame_sizes(count)), bytes(count * ID_BYTES))
+        self.slots = Slots((1 << count) - 1, bytes(frame_sizes(count)), None)
+
+
+def _take(body: bytes, start: int, length: int) -> bytes:
+    if start + length > len(body):
+        raise ValueError("it is cut short")
+    return body[start : start + length]

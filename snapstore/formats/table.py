@@ -45,7 +45,7 @@ def renew_table(body: bytes, nonce: bytes, thinned: int = 0) -> bytes:
 class Table:
     """Slots keep their ids for good. Thinning and repair change only which live, and where."""
 
-    def __init__(self, pack: str, body: bytes) -> None:
+    def __init__(self, pack: str, body: bytes, *, is_outline: bool = False) -> None:
         if len(body) < _HEAD.size:
             raise ValueError("it is too short")
         _, generation, thinned, slots, frames = _HEAD.unpack_from(body)
@@ -59,13 +59,15 @@ class Table:
         self.live = int.from_bytes(body[_HEAD.size : pages_at], "little")
         if slots > PACK_SLOTS or self.live.bit_length() != slots:
             raise ValueError("its slot count is wrong")
-        if len(body) != ids_at + self.live.bit_count() * ID_BYTES:
+        if len(body) != ids_at + (0 if is_outline else self.live.bit_count() * ID_BYTES):
             raise ValueError("its length is wrong")
+        self.outline = body[:ids_at]
+        """All but the ids, which are most of its bytes and which reading does not need."""
         self.frame_pages = body[pages_at : pages_at + frames]
         lengths = array("I", body[pages_at + frames : ids_at])
         if max(lengths, default=0) > MOST_FRAME_BYTES:
             raise ValueError("a frame is too long")
         self.offsets = array("I", accumulate(lengths, initial=HEADER_BYTES))
         """Where each frame starts, then where the last ends. An empty frame's pages were lost."""
-        self.slots = Slots(self.live, self.frame_pages, memoryview(body)[ids_at:])
-        self.memory_bytes = 24 * slots + 20 * frames + 2048
+        self.slots = Slots(self.live, self.frame_pages, None if is_outline else memoryview(body)[ids_at:])
+        self.memory_bytes = 24 * slots + 25 * frames + 2048

@@ -92,25 +92,57 @@ class SlotMarks:
         return marked
 
 
+class PackCounts:
+    """How many locations lie in each numbered pack."""
+
+    def __init__(self, numbers: PackNumbers) -> None:
+        self._numbers = numbers
+        self._counts = filled(0)
+
+    def add(self, locations: Words) -> None:
+        self._counts += filled(len(self._numbers) + 1 - len(self._counts))
+        lib.ps_count_packs(u64(locations), len(locations), u64(self._counts))
+
+    def by_number(self) -> dict[int, int]:
+        return {number: count for number, count in enumerate(self._counts) if number and count}
+
+
+class PackSet:
+    def __init__(self, numbers: PackNumbers, chosen: Iterable[int]) -> None:
+        self._numbers = numbers
+        self._flags = bytearray(len(numbers) + 1)
+        for number in chosen:
+            self._flags[number] = 1
+
+    def select(self, locations: Words, first: int) -> Words:
+        """Return first + i for each location i that lies in one of the packs."""
+        self._flags += bytes(len(self._numbers) + 1 - len(self._flags))
+        out = filled(len(locations))
+        return out[: lib.ps_in_packs(u64(locations), len(locations), u8(self._flags), first, u64(out))]
+
+
 class Slots:
     """The id in each slot of a pack, and the frame that holds its page."""
 
-    def __init__(self, live: int, frame_pages: bytes, live_ids: Bytes) -> None:
+    def __init__(self, live: int, frame_pages: bytes, live_ids: Bytes | None) -> None:
         """Raise ValueError unless the frames and the ids account for exactly the live slots."""
         self.count = live.bit_length()
         self.frame_pages = frame_pages
-        self.ids = allocate(self.count * ID_BYTES)
+        self.ids = allocate(0 if live_ids is None else self.count * ID_BYTES)
         self.places = u32(array("I", (0,)) * self.count)
         bits = live.to_bytes((self.count + 7) // 8, "little")
+        known = (
+            (ffi.NULL, live.bit_count()) if live_ids is None else (u8(live_ids), len(live_ids) // ID_BYTES)
+        )
+        ids = ffi.NULL if live_ids is None else u8(self.ids)
         checked(
-            lib.ps_table_expand(
-                *(bits, self.count, frame_pages, len(frame_pages)),
-                *(u8(live_ids), len(live_ids) // ID_BYTES, self.places, u8(self.ids)),
-            )
+            lib.ps_table_expand(bits, self.count, frame_pages, len(frame_pages), *known, self.places, ids)
         )
 
     def spread_ids(self, locations: Words, targets: Words, out: Bytes) -> None:
         """Copy the ids of locations that `plan` accepted to their target places in `out`."""
+        if len(self.ids) != self.count * ID_BYTES:
+            raise TypeError("these slots have no ids")
         lib.ps_slot_ids(u8(self.ids), u64(locations), len(locations), u64(targets), u8(out))
 
     def plan(self, locations: Words) -> tuple[Words, Words]:

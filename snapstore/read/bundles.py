@@ -14,9 +14,11 @@ from itertools import pairwise
 
 from snapstore.backends.objects import Objects
 from snapstore.errors import Damaged, SnapstoreError
+from snapstore.formats import fields
 from snapstore.formats.bundle import BundleIndex
 from snapstore.formats.frames import FrameCodec
 from snapstore.formats.hint import BundleName
+from snapstore.formats.table import Table
 from snapstore.kernel.buffers import Words
 from snapstore.kernel.locations import PACK_SHIFT, count_up, joined, keep_stored, sort, words
 from snapstore.kernel.packs import PackNumbers
@@ -142,6 +144,8 @@ class Bundles:
         self._reader = reader
         self._known: dict[str, Bundle] = {}
         self._in_use: list[Bundle] = []
+        self._outlines: dict[str, bytes] = {}
+        self._tables: dict[str, Table] = {}
         self._lock = threading.Lock()
         self.settled = threading.Event()
         """Clear it while bundles are being looked for, so that readers wait a moment for them."""
@@ -169,8 +173,21 @@ class Bundles:
                 keep_stored(originals, copies)
                 sort(originals, copies)
                 self._reader.set_copies(originals, copies)
+                self._outlines = {
+                    pack: outline for index, _ in usable.values() for pack, outline in index.outlines.items()
+                }
                 self._in_use = list(usable)
         return list(usable)
+
+    def has_outline(self, pack: str) -> bool:
+        return pack in self._outlines
+
+    def outline(self, pack: str) -> Table | None:
+        """Return a pack's table without its ids. Like any copy of a table, it may predate a thinning."""
+        if pack not in self._tables and (outline := self._outlines.get(pack)):
+            with suppress(*fields.MALFORMED):
+                self._tables.setdefault(pack, Table(pack, outline, is_outline=True))
+        return self._tables.get(pack)
 
     def parts(self, locations: Words, targets: Words) -> list[tuple[Bundle, int, Words]]:
         """Return (bundle, part, targets) for each part that holds copies of these locations."""

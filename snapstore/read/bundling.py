@@ -2,11 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 
+from snapstore.errors import Damaged
 from snapstore.formats import names
 from snapstore.formats.bundle import encode_index
 from snapstore.formats.frames import BUNDLE_LEVEL, FrameCodec, seal_frames
+from snapstore.formats.guide import MOST_PACKS
 from snapstore.formats.hint import MOST_BUNDLES, BundleName
 from snapstore.host import Pool
 from snapstore.kernel.buffers import Words
@@ -23,14 +26,14 @@ from snapstore.kernel.locations import (
 from snapstore.limits import FRAME_PAGES, KIB, MAX_BUNDLE_PAGES, MIB, PAGE, SEGMENT_SHIFT
 from snapstore.read.maps import Map
 from snapstore.read.pages import Pages, plan
-from snapstore.refs.node import Node
+from snapstore.read.view import View
 
 _REQUEST_BYTES = 96 * KIB
 """A request costs about as much time as fetching this much more."""
 _TOLERATED_BYTES = 2 * MIB
 _MOST_MAP_PAGES = 1024
 _BATCH_PAGES = 1024
-_FIRST_PART_BYTES = 256 * KIB
+_FIRST_PART_BYTES = 96 * KIB
 _PART_BYTES = MIB
 _MOST_PARTS = 64
 
@@ -52,17 +55,15 @@ def is_scattered(pages: Pages, locations: Words) -> bool:
 
 
 def bundle(
-    node: Node,
-    snapshot: str,
-    maps: Mapping[str, Map],
+    view: View,
     touched: Mapping[str, Words],
     inherited: Sequence[BundleName],
 ) -> list[BundleName]:
     """Return the bundles for a working set: those inherited that still serve, and maybe a new one."""
     if not any(touched.values()):
         return []
-    pages = next(iter(maps.values())).pages
-    hot = _hot_locations(maps, touched)
+    pages = view.pages
+    hot = _hot_locations(pages, {name: view.map(name) for name in view.manifest.images}, touched)
     kept, missing = [], dict.fromkeys(hot)
     for old in pages.bundles.use(inherited):
         held = opened[0].originals if (opened := old.open()) else words()
@@ -72,7 +73,7 @@ def bundle(
     if full or not is_scattered(pages, _without(hot, kept)):
         return [named for named, _ in kept]
     del kept[MOST_BUNDLES - 1 :]
-    new = _write(node, pages, snapshot, _without(hot, kept)[:MAX_BUNDLE_PAGES])
+    new = _write(view, _without(hot, kept)[:MAX_BUNDLE_PAGES], _outlines(view, [named for named, _ in kept]))
     return [*(named for named, _ in kept), new]
 
 
@@ -81,7 +82,7 @@ def _without(locations: Words, bundles: Sequence[tuple[BundleName, Words]]) -> W
     return words(location for location in locations if location not in held)
 
 
-def _hot_locations(maps: Mapping[str, Map], touched: Mapping[str, Words]) -> Words:
+def _hot_locations(pages: Pages, maps: Mapping[str, Map], touched: Mapping[str, Words]) -> Words:
     """Return map pages, then the touched pages in order, each location once."""
     map_pages = joined(
         page_map.window(index) for page_map in maps.values() for index in page_map.own_occupied()
@@ -101,7 +102,6 @@ def _hot_locations(maps: Mapping[str, Map], touched: Mapping[str, Words]) -> Wor
         moments += words((rank << 32) // len(ranks) for rank in ranks)
     keep_stored(locations, moments)
     sort(moments, locations)
-    pages = next(iter(maps.values())).pages
     # A staged page gets another location when it is flushed.
     stored = {number for number in packs_of(map_pages + locations) if pages.source(number)[1] is pages.store}
     return words(
@@ -109,14 +109,43 @@ def _hot_locations(maps: Mapping[str, Map], touched: Mapping[str, Words]) -> Wor
     )
 
 
-def _write(node: Node, pages: Pages, snapshot: str, originals: Words) -> BundleName:
-    name = names.bundle_name(snapshot, node.host.random(16).hex())
+def _outlines(view: View, others: Sequence[BundleName]) -> dict[str, bytes]:
+    """Return those of the snapshot's packs that the other bundles lack."""
+    pages, guide = view.pages, view.chain[-1].guide
+    if guide:
+        packs = list(guide.packs)
+    else:
+        packs = list(map(pages.numbers.pack, range(1, min(len(pages.numbers), MOST_PACKS) + 1)))
+    known = {
+        pack for it in pages.bundles.named(others) if (opened := it.open()) for pack in opened[0].outlines
+    }
+
+    def outline(pack: str) -> bytes:
+        with suppress(Damaged):
+            return (
+                pages.store.local_table(pack) or pages.bundles.outline(pack) or pages.store.table(pack)
+            ).outline
+        return b""
+
+    packs = [pack for pack in packs if pack not in known]
+    return {
+        pack: found
+        for pack, found in zip(packs, view.node.objects.each(outline, packs), strict=True)
+        if found
+    }
+
+
+def _write(view: View, originals: Words, outlines: Mapping[str, bytes]) -> BundleName:
+    node, pages = view.node, view.pages
+    name = names.bundle_name(view.manifest.link.id, node.host.random(16).hex())
     codec = FrameCodec(node.objects.sealer, name)
     frames: list[bytes] = []
     for at in range(0, len(originals), _BATCH_PAGES):
         data = pages.read(originals[at : at + _BATCH_PAGES], "background", keep=False)
         frames += seal_frames(codec, at // FRAME_PAGES, memoryview(data), BUNDLE_LEVEL)
-    index = node.objects.sealer.seal(name, encode_index(pages.numbers, originals, list(map(len, frames))))
+    index = node.objects.sealer.seal(
+        name, encode_index(pages.numbers, originals, list(map(len, frames)), outlines)
+    )
     node.backend.put(name, [index, *frames])
     if node.object_cache:
         node.object_cache.write(name, [index, *frames])
@@ -124,9 +153,9 @@ def _write(node: Node, pages: Pages, snapshot: str, originals: Words) -> BundleN
 
 
 def _part_ends(offsets: Sequence[int]) -> tuple[int, ...]:
-    """The first part is short, since everything waits for the index and the maps in it."""
+    """The first parts are short, so that the VM can start while the rest is on its way."""
     ends, step = [offsets[0]], _FIRST_PART_BYTES
     while ends[-1] < offsets[-1]:
         ends.append(offsets[min(bisect_left(offsets, ends[-1] + step), len(offsets) - 1)])
-        step = max(_PART_BYTES, offsets[-1] // _MOST_PARTS)
+        step = min(step * 3 // 2, max(_PART_BYTES, offsets[-1] // _MOST_PARTS))
     return tuple(ends)

@@ -19,7 +19,7 @@ from snapstore.read.hints import first_hint, hint_holders, read_hint
 from snapstore.read.pages import Pages
 from snapstore.refs.node import Node
 
-_LARGE_PACK_PAGES = 1024
+_LARGE_PACK_PAGES = 4096
 _NEWEST_PACKS = 2
 
 
@@ -31,7 +31,8 @@ class HeadStart:
         self._own: Job[Hint | None] | None = None
         self._hint: Hint | None = None
         self._thread: threading.Thread | None = None
-        self.has_own_hint = False
+        self._closed = False
+        self.lacks_own_hint = False
 
     def after_resolving(self, snapshot: str) -> None:
         if self._with_hint:
@@ -50,41 +51,56 @@ class HeadStart:
         hint, self._hint = self._hint, None
         return hint
 
+    def close(self) -> None:
+        self._closed = True
+
     def _run(self, chain: Sequence[Manifest]) -> None:
-        bundles = self._pages.bundles
+        bundles, guide = self._pages.bundles, chain[-1].guide or Guide({}, {})
         try:
             with suppress(SnapstoreError):
                 hint = self._own.result() if self._own else None
-                self.has_own_hint = hint is not None
+                self.lacks_own_hint = self._with_hint and hint is None
+                ancestors = hint_holders(chain)[1:] if self.lacks_own_hint else []
                 self._fetch_bundles(hint)
-                if chain[-1].guide:
-                    self._follow(chain[-1].guide, bundled=bool(hint and hint.bundles))
-                if self._with_hint and hint is None:
-                    hint = first_hint(self._node, hint_holders(chain)[1:])
+                # Bundles hold the maps and the outlines of the snapshot that they were written for.
+                if hint and hint.bundles:
+                    first = [
+                        pack
+                        for pack in list(guide.packs)[:_NEWEST_PACKS]
+                        if guide.packs[pack] < _LARGE_PACK_PAGES
+                    ]
+                else:
+                    first = [pack for pack in guide.packs if pack in guide.maps or not ancestors]
+                self._follow(guide, first)
+                if self.lacks_own_hint:
+                    hint = first_hint(self._node, ancestors)
                     self._fetch_bundles(hint)
                 self._hint = hint
-                if hint:
-                    bundles.use(hint.bundles)
+                bundles.use(hint.bundles if hint else ())
+                if ancestors:
+                    self._follow(
+                        guide,
+                        [pack for pack in guide.packs if not (pack in first or bundles.has_outline(pack))],
+                    )
         finally:
             bundles.settled.set()
 
     def _fetch_bundles(self, hint: Hint | None) -> None:
         bundles = self._pages.bundles.named(hint.bundles) if hint else []
-        parts = in_turn([(bundle, part) for bundle in bundles for part in range(bundle.part_count)])
-        for bundle, part in parts[:PARTS_AHEAD]:
-            self._start(bundle.bring, part)
+        parts = iter(in_turn([(bundle, part) for bundle in bundles for part in range(bundle.part_count)]))
 
-    def _follow(self, guide: Guide, *, bundled: bool) -> None:
-        """A snapshot's own bundles hold its maps, and what it needs of its small packs."""
+        def bring() -> None:
+            for bundle, part in parts:
+                if not self._closed:
+                    bundle.bring(part)
+
+        for _ in range(PARTS_AHEAD if bundles else 0):
+            self._start(bring)
+
+    def _follow(self, guide: Guide, packs: list[str]) -> None:
         pages = self._pages
-        for place, (pack, count) in enumerate(guide.packs.items()):
-            if bundled and count < _LARGE_PACK_PAGES and place >= _NEWEST_PACKS:
-                continue
-            if (
-                pack in guide.maps
-                and not (bundled and count >= _LARGE_PACK_PAGES)
-                and not pages.store.local_table(pack)
-            ):
+        for pack in packs:
+            if pack in guide.maps and not pages.store.local_table(pack):
                 self._start(self._fetch_maps, pack, guide.maps[pack])
             self._start(pages.introduce, pages.numbers.number(pack))
 
@@ -93,4 +109,5 @@ class HeadStart:
 
     def _start(self, request: Callable[..., object], *arguments: object) -> None:
         """Nobody asks for the result. Whoever needs these bytes meets any failure again."""
-        self._node.host.submit("transfer", request, *arguments)
+        if not self._closed:
+            self._node.host.submit("transfer", request, *arguments)

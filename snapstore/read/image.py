@@ -119,7 +119,8 @@ class Image:
         data: Bytes = allocate((page_count(stop) - first) * PAGE)
         try:
             if not self._map.reader.read(first, data):
-                data = self._map.pages.read(self._map.between(first, page_count(stop), urgency), urgency)
+                locations = self._map.between(first, page_count(stop), urgency)
+                data = self._map.pages.read(locations, urgency, of=(self._map, first))
         except Damaged as error:
             raise self._explain(error) from None
         return data if len(data) == stop - offset else memoryview(data)[skip : skip + stop - offset]

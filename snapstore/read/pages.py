@@ -5,7 +5,7 @@ Pages are fetched in the order in which they are stored, and in few requests.
 
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from snapstore.errors import Damaged
 from snapstore.formats import names
@@ -30,6 +30,9 @@ from snapstore.limits import ID_BYTES, KIB, PAGE
 from snapstore.read.bundles import Bundles
 from snapstore.read.packs import Packs, WouldWait
 from snapstore.refs.node import Node
+
+if TYPE_CHECKING:
+    from snapstore.read.maps import Map
 
 _R = TypeVar("_R")
 
@@ -61,8 +64,8 @@ class Pages:
         self.reader = Reader()
         self.store = Packs(node.objects, node.object_cache, node.tables)
         self.bundles = Bundles(self.store, self.numbers, self.reader)
-        self.missed: Callable[[int], None] | None = None
-        """Told the location of each page that a caller had to wait for."""
+        self.missed: Callable[[Map, int, int], None] | None = None
+        """Told the map, number and location of each page of an image that a caller has to wait for."""
         self._spooled: dict[str, Packs] = {}
         self._sources: dict[int, tuple[str, Packs]] = {}
 
@@ -81,12 +84,22 @@ class Pages:
         pack, packs = self.source(number)
         return packs.table(pack, wait=wait)
 
+    def layout(self, number: int, *, wait: bool = True) -> Table:
+        """As `table`, but it may lack its ids, which spares a request."""
+        pack, packs = self.source(number)
+        return packs.local_table(pack) or self.bundles.outline(pack) or packs.table(pack, wait=wait)
+
     def introduce(self, number: int) -> None:
         """Load a pack's table, so that the native reader can serve its pages."""
-        self.reader.add(number, self.source(number)[1].data(self.table(number)))
+        self.reader.add(number, self.source(number)[1].data(self.layout(number)))
 
-    def read(self, locations: Words, urgency: Urgency, *, keep: bool = True) -> bytearray:
-        """Return the pages end to end. With `keep`, their decoded frames stay in memory for a while."""
+    def read(
+        self, locations: Words, urgency: Urgency, *, keep: bool = True, of: "tuple[Map, int] | None" = None
+    ) -> bytearray:
+        """Return the pages end to end. With `keep`, their decoded frames stay in memory for a while.
+
+        `of` is the map and first page number, if they are a range of an image.
+        """
         out = bytearray(len(locations) * PAGE)
         locations, targets = locations[:], count_up(0, len(locations))
         keep_stored(locations, targets)
@@ -96,7 +109,7 @@ class Pages:
             self.reader.read(locations, targets, out, keep)
         pool: Pool | None = "demand" if urgency == "demand" and self.store.remote else None
         spans = list(self.spans(locations, targets, pool, wait=urgency != "nowait"))
-        for _ in self._node.host.map(pool, lambda span: self._decode(span, out, urgency, keep), spans):
+        for _ in self._node.host.map(pool, lambda span: self._decode(span, out, urgency, keep, of), spans):
             pass
         return out
 
@@ -165,7 +178,7 @@ class Pages:
         """Return the pages' ids end to end, from the tables alone."""
         out = bytearray(len(locations) * ID_BYTES)
         pool: Pool | None = "transfer" if self.store.remote else None
-        for span in self.spans(locations[:], count_up(0, len(locations)), pool):
+        for span in self.spans(locations[:], count_up(0, len(locations)), pool, with_ids=True):
             span.table.slots.spread_ids(span.locations, span.targets, out)
         return bytes(out)
 
@@ -177,22 +190,26 @@ class Pages:
         *,
         wait: bool = True,
         as_if_remote: bool = False,
+        with_ids: bool = False,
     ) -> Iterator[Span]:
         """Reorders its arguments. `pool` fetches the tables."""
         keep_stored(locations, targets)
         sort(locations, targets)
         by_pack = list(split(locations, PACK_SHIFT))
-        tables = self._node.host.map(pool, lambda group: self.table(group[0], wait=wait), by_pack)
+        load = self.table if with_ids else self.layout
+        tables = self._node.host.map(pool, lambda group: load(group[0], wait=wait), by_pack)
         for (number, start, stop), table in zip(by_pack, tables, strict=True):
             packs = self.source(number)[1]
             some = locations[start:stop]
             for first, last in _cut(table, some, packs.remote or as_if_remote):
                 yield Span(packs, table, some[first:last], targets[start + first : start + last])
 
-    def _decode(self, span: Span, out: Bytes, urgency: Urgency, keep: bool) -> None:
+    def _decode(
+        self, span: Span, out: Bytes, urgency: Urgency, keep: bool, of: "tuple[Map, int] | None" = None
+    ) -> None:
         """Uses up the span's arrays."""
         packs, _, locations, targets = span
-        waited_for = urgency == "demand" and keep and packs.remote
+        waited_for = of if urgency == "demand" and packs.remote else None
 
         def decode(table: Table) -> None:
             data, offsets = packs.data(table), table.offsets
@@ -203,8 +220,8 @@ class Pages:
                 return
             if packs.remote and urgency == "nowait":
                 raise WouldWait
-            if waited_for and self.missed:
-                self.missed(locations[0])
+            if waited_for and (missed := self.missed):
+                missed(waited_for[0], waited_for[1] + targets[0], locations[0])
             frames = plan(table, locations)[0]
             start, stop = offsets[frames[0]], offsets[frames[-1] + 1]
             ahead_until = min(start + _AHEAD_BYTES, offsets[-1]) if waited_for else 0

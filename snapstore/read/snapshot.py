@@ -86,18 +86,17 @@ class Snapshot:
         from snapstore.read.bundling import bundle
 
         view = self._view
-        maps = {name: view.map(name) for name in view.manifest.images}
         given = {name: list(dict.fromkeys(some)) for name, some in pages.items()}
         numbers = {name: inside(some, view.map(name).size) for name, some in given.items()}
         if sum(map(len, numbers.values())) > MAX_WORKING_SET_PAGES:
             raise InvalidInput(f"a working set has at most {MAX_WORKING_SET_PAGES} pages")
-        ends = {name: page_count(page_map.size) for name, page_map in maps.items()}
+        ends = {name: page_count(view.map(name).size) for name in given}
         in_order = {name: words(page for page in some if page < ends[name]) for name, some in given.items()}
         if self._bundles is None:
             self.working_set()
         bundles: Sequence[BundleName] = ()
         with suppress(Damaged):  # `verify` and the reader of such a page will say so.
-            bundles = bundle(view.node, self.id, maps, in_order, self._bundles or ())
+            bundles = bundle(view, in_order, self._bundles or ())
         view.node.objects.put(names.HINTS + self.id, Hint(numbers, bundles).encode())
         self._bundles = bundles
 

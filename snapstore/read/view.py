@@ -105,4 +105,6 @@ class View:
         return self._lease.explain(error) if self._lease else error
 
     def close(self) -> None:
+        if self.head_start:
+            self.head_start.close()
         self._held.close()

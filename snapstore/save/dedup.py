@@ -37,6 +37,7 @@ class Dedup:
     def __init__(self, node: Node, state: State, pages: Pages, index: Index) -> None:
         self._node = node
         self._state = state
+        self.lost = state.lost
         self._pages = pages
         self._index = index
         self._catalogue: Catalogue | None = None

@@ -55,10 +55,13 @@ class MapWriter:
         self._patch_base = patch_base
         self._over_parent = over_parent
         self._can_share = can_share
-        self._root = base.root[:] if base and patch_base else filled(segment_count(size) * WINDOW_PAGES)
+        self.root = base.root[:] if base and patch_base else filled(segment_count(size) * WINDOW_PAGES)
         self._stored_pages = base.stored.stored_pages if base and patch_base else 0
         self._moved = _Changes(words(), words())
         self._changed = _Changes(words(), words())
+        self.written_segments = 0
+        self.moved_segments = 0
+        """Those among the written ones in which no page changed."""
         self._encoded = bytearray()
         self._root_places: list[Words] = []
 
@@ -73,7 +76,7 @@ class MapWriter:
             return None
 
     def move(self, numbers: Words, locations: Words) -> None:
-        """Before any `set`, give unchanged pages other locations."""
+        """Before any `set`, give unchanged pages other locations. Their segments are looked at again."""
         self._moved = _Changes(numbers, locations)
 
     def set(self, numbers: Words, locations: Words) -> None:
@@ -85,7 +88,7 @@ class MapWriter:
     def finish(self) -> ImageMap:
         self._encode_below(segment_count(self._size) * SEGMENT_PAGES)
         self._store_encoded()
-        return ImageMap(self._size, self._stored_pages, self._numbers.encode(self._root), self._over_parent)
+        return ImageMap(self._size, self._stored_pages, self._numbers.encode(self.root), self._over_parent)
 
     def _encode_below(self, page: int) -> None:
         layers = [self._moved.pop_below(page), self._changed.pop_below(page)]
@@ -102,8 +105,10 @@ class MapWriter:
                     window = shared
                 elif segment != empty:
                     self._queue(index, self._numbers.encode(segment))
+                    self.written_segments += 1
+                    self.moved_segments += index not in layers[1]
                 start = index * WINDOW_PAGES
-                self._root[start : start + WINDOW_PAGES] = window + filled(WINDOW_PAGES - len(window))
+                self.root[start : start + WINDOW_PAGES] = window + filled(WINDOW_PAGES - len(window))
             if len(self._encoded) >= _HELD_MAP_PAGES * PAGE:
                 self._store_encoded()
 
@@ -114,5 +119,5 @@ class MapWriter:
 
     def _store_encoded(self) -> None:
         if self._encoded:
-            put(self._root, joined(self._root_places), self._store_pages(self._encoded))
+            put(self.root, joined(self._root_places), self._store_pages(self._encoded))
             self._encoded, self._root_places = bytearray(), []

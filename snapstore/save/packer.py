@@ -51,7 +51,7 @@ class Packer:
         self._objects = objects
         self._cache = cache
         self._numbers = numbers
-        self._marker = marker
+        self.marker = marker
         self._epoch = epoch
         self._level = level
         self._room_bytes = room_bytes
@@ -63,6 +63,8 @@ class Packer:
         self._uploading: deque[tuple[Job[None], int]] = deque()
         self.private: list[tuple[str, Bytes]] = []
         """(pack, ids) for the packs written that no index has been told of."""
+        self.last_tables: deque[tuple[str, bytes]] = deque(maxlen=4)
+        """(pack, body) for the packs written last, which hold the maps."""
         self.new_pages = 0
         self.new_bytes = 0
 
@@ -97,6 +99,15 @@ class Packer:
         while len(self._compressing) > _JOBS_AHEAD:
             pack.frames += self._compressing.popleft().result()
 
+    def bytes_so_far(self) -> int:
+        """End the frame, and return the stored size of all pages placed."""
+        self.end_frame()
+        if not (pack := self._pack):
+            return self.new_bytes
+        while self._compressing:
+            pack.frames += self._compressing.popleft().result()
+        return self.new_bytes + sum(map(len, pack.frames)) + pack.slots * ID_BYTES
+
     def finish(self) -> None:
         """Return once every page placed is durable."""
         self.end_frame()
@@ -114,7 +125,7 @@ class Packer:
                     self._objects.backend.delete(names.data_name(pack, _FIRST_GENERATION))
 
     def _begin(self) -> _OpenPack:
-        pack = names.pack_id(self._marker, self._epoch, self._sequence)
+        pack = names.pack_id(self.marker, self._epoch, self._sequence)
         self._sequence += 1
         self._pack = _OpenPack(pack, self._numbers.number(pack), self._objects)
         return self._pack
@@ -131,6 +142,7 @@ class Packer:
             _FIRST_GENERATION, bytes(8), 0, (1 << pack.slots) - 1, pack.frame_pages, lengths, ids
         )
         table = self._objects.sealer.seal(names.PACKS + pack.id, body)
+        self.last_tables.append((pack.id, body))
         data = [self._objects.sealer.header, *pack.frames]
         size = sum(map(len, data)) + len(table)
         self.new_bytes += size

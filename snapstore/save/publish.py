@@ -8,7 +8,7 @@ from snapstore.formats.branch import Branch, Line
 from snapstore.formats.frames import STORE_LEVEL
 from snapstore.formats.snapshot import Link, Manifest
 from snapstore.local.index import open_index
-from snapstore.read.hints import first_hint, inherited_hints
+from snapstore.read.hints import inherited_hints
 from snapstore.read.pages import Pages
 from snapstore.refs.branches import Aborted, Seen, check_fence
 from snapstore.refs.handshake import Pending
@@ -16,7 +16,6 @@ from snapstore.refs.moves import moved
 from snapstore.refs.node import Node
 from snapstore.results import Progress
 from snapstore.save.dedup import Dedup
-from snapstore.save.gather import EVERY_DEPTH
 from snapstore.save.images import ImageWriter, check_deltas
 from snapstore.save.packer import Packer
 from snapstore.save.sources import Source
@@ -100,24 +99,27 @@ def _write(
     sources = draft.sources(base)
     check_deltas(sources, base)
     hints = node.objects.start(lambda: inherited_hints(node, base) if base else ())
-    gathering = base and draft.link.depth % EVERY_DEPTH == 0
-    working_set = first_hint(node, (base.link.id, *base.hints)).pages if base and gathering else None
+    # A fork starts with no credit, or each fork of a template would spend the template's.
+    credit_bytes = base.guide.credit_bytes if base and base.guide and base.branch == seen.name else 0
     pages = Pages(node)
     packer = Packer(
         node.objects, node.object_cache, pages.numbers, pending.id, pending.state.epoch, STORE_LEVEL
     )
     with open_index(node.cache) as index:
         dedup = Dedup(node, pending.state, pages, index)
+        writer = ImageWriter(node, pages, packer, dedup)
         try:
             if base:
                 dedup.learn_base(base)
             else:
                 dedup.learn_store()
-            images = ImageWriter(node, pages, packer, dedup).write(sources, base, working_set, progress)
+            images = writer.write(sources, base, progress, credit_bytes)
         except BaseException:
             packer.abandon()
             raise
-        manifest = Manifest(draft.link, pending.id, seen.name, draft.labels, hints.result(), images)
+        manifest = Manifest(
+            draft.link, pending.id, seen.name, draft.labels, hints.result(), images, writer.guide
+        )
         manifest_bytes = pending.write_snapshot(manifest, stub_version)
         # The packs are there to stay now, so the index can learn them while the branch is written.
         teaching = node.host.submit("compute", dedup.teach, packer.private, draft.link.id)

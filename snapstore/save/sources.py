@@ -13,9 +13,9 @@ import xxhash
 from snapstore.errors import InvalidInput
 from snapstore.kernel.buffers import Bytes, Words
 from snapstore.kernel.files import read_pages
-from snapstore.kernel.locations import count_up, groups, words
+from snapstore.kernel.locations import count_up, words
 from snapstore.kernel.recycling import page_buffer
-from snapstore.limits import MAX_IMAGE_BYTES, PAGE, SEGMENT_SHIFT, page_count
+from snapstore.limits import MAX_IMAGE_BYTES, PAGE, page_count
 from snapstore.read.maps import Map
 from snapstore.results import Delta, StrPath
 from snapstore.save.changes import Stamp
@@ -37,9 +37,6 @@ class Source(Protocol):
 
     def batches(self) -> Iterator[Callable[[], Batch]]:
         """Yield, in rising order, reads that may run on any thread."""
-
-    def segments(self) -> list[int]:
-        """Return, in rising order, the segments in which its pages lie."""
 
     def check(self) -> None:
         """Raise if what was read can no longer be trusted."""
@@ -133,10 +130,6 @@ class FileSource:
                 raise file.unreadable(error) from None
             numbers += some
         return numbers, pages
-
-    def segments(self) -> list[int]:
-        ends = ((first >> SEGMENT_SHIFT, (stop - 1) >> SEGMENT_SHIFT) for first, stop, _ in self._extents)
-        return sorted({index for first, last in ends for index in range(first, last + 1)})
 
     def check(self) -> None:
         for file in self._files:
@@ -245,9 +238,6 @@ class MapSource:
         # Only the batches of a whole, scattered image come back to the same frames.
         keep = not self.is_delta and self.pages > BATCH_PAGES
         return numbers, self._map.pages.read(locations, "background", keep=keep)
-
-    def segments(self) -> list[int]:
-        return sorted({index for numbers in self._numbers() for index in groups(numbers, SEGMENT_SHIFT)})
 
     def check(self) -> None:
         pass

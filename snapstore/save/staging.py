@@ -73,7 +73,7 @@ def _spool_images(
         node.spool.objects(link.id, link.parent), None, pages.numbers, writer, 0, SPOOL_LEVEL, room_bytes
     )
     try:
-        images = ImageWriter(node, pages, packer, None).write(sources, parent, None, progress)
+        images = ImageWriter(node, pages, packer, None).write(sources, parent, progress)
     except BaseException:
         packer.abandon()
         raise

@@ -9,6 +9,7 @@ import logging
 import random
 import threading
 from collections.abc import Callable, Collection, Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from snapstore.errors import SnapstoreError
@@ -130,16 +131,16 @@ class WorkingSet:
             if ready:
                 place({image: runs_of(words(ready))})
 
-        if hint:
-            self._snapshot.prefetch(hint, arrived)
+        with self._fill.behind(self._locations(hint)) if self._fill else nullcontext():
+            if hint:
+                self._snapshot.prefetch(hint, arrived)
         # What is left needed no request: zero pages, or all the pages of a local store.
         for image, pages in hint.items():
             arrived(image, pages)
-        if self._fill:
-            self._fill.begin(self._locations(hint))
 
     def _locations(self, pages: dict[str, Words]) -> Words:
-        return joined(self._snapshot._view.map(name).locate(some) for name, some in pages.items())
+        view = self._snapshot._view
+        return joined(view.node.objects.each(lambda name: view.map(name).locate(pages[name]), pages))
 
     def _store(self, touched: dict[str, Words]) -> None:
         old = self._load()

@@ -1,6 +1,7 @@
 """What must not grow with depth or size, counted in requests."""
 
 import random
+import statistics
 
 import pytest
 
@@ -61,16 +62,29 @@ def test_a_node_fetches_only_the_tables_that_are_new_to_it(bucket):
         assert sum(name.startswith("packs/") for verb, name in other.backend.requests if verb == "get") == 1
 
 
+def busy(step, lasting):
+    """A checkpoint as guests make them: a few pages that last, among many that the next one overwrites."""
+    return {number: page((step, number)) for number in (*lasting, *range(580, 600))}
+
+
+def tables_read(bucket, content):
+    reader = bucket.hooked()
+    with reader.open("main") as snapshot:
+        assert snapshot.image("mem").read(0, len(content)) == content
+    return sum(name.startswith("packs/") for _, name in reader.backend.requests)
+
+
 @pytest.mark.slow
-def test_a_working_set_is_inherited_and_gathered(bucket):
+def test_a_working_set_is_inherited_and_kept_together(bucket):
     writer, rng, content = bucket.hooked(), random.Random(1), pages(600)
     first = bucket.save(writer, "main", content).id
-    hot = list(range(0, 600, 2))
+    hot = list(range(0, 560, 2))
     for step in range(100):
         if step == 1:  # After its child, as when a VM is checkpointed soon after it resumes.
             with writer.open(first) as snapshot:
                 snapshot.save_working_set({"mem": [*hot, 10**6]})
-        parts = {number: page((step, number)) for number in rng.sample(hot, 2)}
+        # So many cold pages last that there is no credit to merge them all.
+        parts = busy(step, [rng.choice(hot), *rng.sample(range(1, 560, 2), 20)])
         bucket.save_diff(writer, "main", len(content), parts)
         content = patched(content, parts)
     writer.forget("main", keep_last=1)
@@ -87,30 +101,45 @@ def test_a_working_set_is_inherited_and_gathered(bucket):
 
 
 @pytest.mark.slow
-def test_what_small_packs_still_hold_is_gathered_without_a_working_set(bucket):
+@pytest.mark.parametrize("way", ["diff", "whole", "staged"])
+def test_small_packs_are_merged_however_they_were_saved(bucket, way):
     writer, content = bucket.hooked(), pages(600)
     bucket.save(writer, "main", content)
-    for step in range(64):
-        parts = {step: page(("lasting", step)), 599: page(("passing", step))}
-        bucket.save_diff(writer, "main", len(content), parts)
+    for step in range(96):
+        content = patched(content, parts := busy(step, [step]))
+        if way == "whole":
+            bucket.save(writer, "main", content)
+        else:
+            bucket.save_diff(writer, "main", len(content), parts, stage=way == "staged")
+    writer.flush()
+    assert tables_read(bucket, content) <= 8
+
+
+@pytest.mark.slow
+def test_merges_add_a_bounded_share_of_bytes_even_when_every_page_lasts(bucket):
+    writer, content = bucket.hooked(), pages(600)
+    bucket.save(writer, "main", content)
+    added = []
+    for step in range(140):
+        parts = {number: page(("new", number)) for number in range(4 * step, 4 * step + 4)}
+        added.append(bucket.save_diff(writer, "main", len(content), parts).new_bytes)
         content = patched(content, parts)
-    reader = bucket.hooked()
-    with reader.open("main") as snapshot:
-        assert snapshot.image("mem").read(0, len(content)) == content
-    assert sum(name.startswith("packs/") for _, name in reader.backend.requests) <= 3
+    own = len(added) * statistics.median(added)
+    assert 1.05 * own < sum(added) < 1.3 * own
+    assert tables_read(bucket, content) < 130
 
 
-def test_a_damaged_pack_does_not_stop_the_save_that_would_gather_it(directory):
+def test_a_damaged_pack_does_not_stop_the_save_that_would_merge_it(directory):
     store, content = directory.node(), pages(600)
     directory.save(store, "main", content)
     for step in range(16):
         before = set(directory.location.glob("data/*"))
-        directory.save_diff(store, "main", len(content), {step: page(("new", step))})
-        if step == 3:
+        directory.save_diff(store, "main", len(content), busy(step, [step]))
+        if step == 11:
             (lost,) = set(directory.location.glob("data/*")) - before
         if step == 14:
             held = lost.read_bytes()
             lost.unlink()
-        content = patched(content, {step: page(("new", step))})
+        content = patched(content, busy(step, [step]))
     lost.write_bytes(held)
     assert directory.restored("main") == content

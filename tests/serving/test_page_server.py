@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,26 @@ def test_random_reads_writes_and_freezes_match_a_plain_file(store, server, tmp_p
     assert len(snapshots) > 5
     for snapshot, then in snapshots.items():
         assert wrong_pages(restored(store, snapshot, "disk"), then) == []
+
+
+def test_many_readers_and_writers_at_once_see_their_own_bytes(store, server):
+    expected = bytearray(noise(4 * MIB))
+    save(store, "vm", {"disk": expected})
+
+    def work(part):
+        chance = random.Random(part)
+        for _ in range(40):
+            offset, length = part * MIB + chance.randrange(MIB // 2), chance.choice([9, PAGE, 400_000])
+            if chance.random() < 0.3:
+                expected[offset : offset + length] = data = chance.randbytes(length)
+                write(view.path("disk"), offset, data)
+            assert read_cold(view.path("disk"), offset, length) == expected[offset : offset + length]
+            if not part:
+                view.abandon(view.cut())
+
+    with server.attach("vm", writable=["disk"]) as view, ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+        assert wrong_pages(restored(store, checkpoint(store, view), "disk"), expected) == []
 
 
 def test_a_freeze_beside_a_running_writer_is_of_one_instant(store, server):
