@@ -1,5 +1,7 @@
 """The ASGI application: traffic for guests in front, the control plane behind."""
 
+import asyncio
+import contextlib
 import re
 from collections import Counter
 from typing import Annotated
@@ -101,6 +103,10 @@ def make_app(node: Node, origins: Origins, peers: Peers) -> ASGIApp:
 
     @app.get("/metrics", tags=["node"], response_class=PlainTextResponse)
     async def metrics() -> Response:
+        with contextlib.suppress(TimeoutError):
+            traffic = await asyncio.wait_for(asyncio.to_thread(node.host.traffic), 1)
+            meters.BUCKET_REQUESTS.set(traffic.requests)
+            meters.BUCKET_BYTES.set(traffic.received_bytes)
         return Response(generate_latest(meters.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
     @app.get(HELLO_PATH, include_in_schema=False)

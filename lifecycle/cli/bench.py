@@ -12,6 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
 from lifecycle.cli import arguments, templates
 from lifecycle.cli.demo import vmm_arguments
 from lifecycle.cli.local_node import LocalNode, fresh_keys
@@ -67,10 +70,44 @@ def _round(client: Client, template: str, seconds: dict[str, list[float]], added
             client.run(client.connect(sandbox.id), "true")
 
 
+def _cold_resume(client: Client, template: str, empty_node: LocalNode) -> dict[str, float]:
+    """Pause a sandbox, and resume it on a node that holds nothing of it."""
+    sandbox = client.create(template)
+    try:
+        client.run(sandbox, "date > edited")
+        client.pause(sandbox.id)
+        with empty_node:
+            before, began = _bucket_traffic(empty_node), time.perf_counter()
+            empty_node.client.run(empty_node.client.connect(sandbox.id), "true")
+            seconds = time.perf_counter() - began
+            counts = {name: int(now - before[name]) for name, now in _bucket_traffic(empty_node).items()}
+    finally:
+        client.kill(sandbox.id)
+    return {"seconds": seconds, **counts}
+
+
+def _bucket_traffic(node: LocalNode) -> dict[str, float]:
+    text = httpx.get(f"{node.url}/metrics", trust_env=False).raise_for_status().text
+    samples = {it.name: it.value for family in text_string_to_metric_families(text) for it in family.samples}
+    return {
+        "requests": samples["snapbox_bucket_requests"],
+        "read_bytes": samples["snapbox_bucket_read_bytes"],
+    }
+
+
+def _describe_cold(cold: dict[str, float] | None) -> str:
+    if cold is None:
+        return "A cold resume needs an empty node, so it is measured only without --url."
+    traffic = f"{cold['requests']} requests for {format_size(cold['read_bytes'])}"
+    how = traffic if cold["requests"] else "a directory is read in place, with no request"
+    return f"A resume on a node with an empty cache took {cold['seconds'] * 1e3:.0f} ms: {how}."
+
+
 def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     seconds: dict[str, list[float]] = defaultdict(list)
     added: list[int] = []
+    empty_node = None
     with contextlib.ExitStack() as stack:
         if args.url:
             client = stack.enter_context(Client.from_args(args))
@@ -79,13 +116,15 @@ def run(args: argparse.Namespace) -> None:
             keys = {name: os.environ.get(name) or value for name, value in fresh_keys().items()}
             node = LocalNode(args.store or folder / "store", folder / "node", *vmm_arguments(args), env=keys)
             client = stack.enter_context(node).client
+            empty_node = LocalNode(node.store, folder / "empty", *vmm_arguments(args), env=keys)
         vmm = client.request("GET", "/health")["vmm"]
         if args.template == "base":
             templates.build(client, "base", {}, templates.show_progress)
         for _ in range(args.rounds):
             _round(client, args.template, seconds, added)
+        cold = _cold_resume(client, args.template, empty_node) if empty_node else None
     if args.json:
-        print(json.dumps({"vmm": vmm, "seconds": seconds, "checkpoint_bytes": added}))
+        print(json.dumps({"vmm": vmm, "seconds": seconds, "checkpoint_bytes": added, "cold_resume": cold}))
         return
     emulated = " (emulation: KVM is much faster)" if vmm == "qemu" else ""
     print(f"{args.template} on {vmm}{emulated}, {args.rounds} rounds\n")
@@ -97,3 +136,4 @@ def run(args: argparse.Namespace) -> None:
         ),
     )
     print(f"\nA checkpoint after a small edit added {format_size(int(statistics.median(added)))}.")
+    print(_describe_cold(cold))

@@ -13,6 +13,8 @@ DISK_FREE = Gauge("snapbox_disk_free_bytes", "Free space on the state folder's d
 WARNED = Gauge("snapbox_sandboxes_warned", "Running sandboxes that have a warning", registry=REGISTRY)
 LEASE_HELD = Gauge("snapbox_lease_held", "1 while this node's lease is renewed", registry=REGISTRY)
 PEERS = Gauge("snapbox_peers", "Other nodes with a lease", registry=REGISTRY)
+BUCKET_REQUESTS = Gauge("snapbox_bucket_requests", "Requests sent to the bucket so far", registry=REGISTRY)
+BUCKET_BYTES = Gauge("snapbox_bucket_read_bytes", "Bytes read from the bucket so far", registry=REGISTRY)
 REQUESTS = Histogram(
     "snapbox_request_seconds",
     "Control-plane requests",

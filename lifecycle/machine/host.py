@@ -1,5 +1,6 @@
 """The machines of one node, and the page server that they share."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -15,6 +16,8 @@ from lifecycle.machine.description import Incompatible, refusal, shape_of
 from lifecycle.machine.machine import Machine
 from lifecycle.machine.sweep import sweep
 from lifecycle.vmm import Driver, Shape, VmmError
+from snapstore.backends.protocol import Traffic, traffic_of
+from snapstore.errors import Unavailable
 from snapstore.results import SnapshotInfo
 from snapstore.serving import PageServer
 from snapstore.serving.host import fuse_problem
@@ -92,6 +95,13 @@ class Host:
         return self._launch(
             shape, namespace, None, lambda new: new.boot(self.store, kernel, initrd, disk, kernel_options)
         )
+
+    def traffic(self) -> Traffic:
+        """What this process and its page server have asked of a bucket."""
+        own, served = traffic_of(self.store.backend), Traffic(0, 0)
+        with contextlib.suppress(Unavailable):
+            served = server.traffic() if (server := self._server) else served
+        return Traffic(own.requests + served.requests, own.received_bytes + served.received_bytes)
 
     def scratch(self) -> "tempfile.TemporaryDirectory[str]":
         """A temporary folder that goes at the next start if the service is killed."""

@@ -11,6 +11,16 @@ class Listed(NamedTuple):
     size: int
 
 
+class Traffic(NamedTuple):
+    requests: int
+    received_bytes: int
+
+
+def traffic_of(backend: "Backend") -> Traffic:
+    """What a bucket's client has counted so far. A directory is read in place, and counts nothing."""
+    return Traffic(getattr(backend, "requests", 0), getattr(backend, "received_bytes", 0))
+
+
 class Backend(Protocol):
     """Named byte strings. Names are ASCII paths with `/`. Every method is safe across threads.
 

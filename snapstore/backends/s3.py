@@ -41,6 +41,8 @@ class S3Backend:
         self._bucket, self._prefix = parse_url(url)
         self.location = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
         self._attempts = 0
+        self.received_bytes = 0
+        """Of the objects that were read."""
         self._patience_s = _configured_patience() if patience_s is None else patience_s
         self._timeout_s = min(max(self._patience_s / MIN_ATTEMPTS, 3.0), 20.0)
         self._hedges = _configured_hedging()
@@ -75,11 +77,11 @@ class S3Backend:
                 raise Broken(f"sent {len(reply.body)} bytes of a range of {wanted}")
             return reply.body
 
-        return self._retry("read", name, request)[:length]
+        return self._count(self._retry("read", name, request)[:length])
 
     def get_versioned(self, name: str, limit: int) -> tuple[bytes, str]:
         reply = self._retry("read", name, partial(self._get_object, name, max(limit, 1), {}))
-        return reply.body[:limit], self._version(reply)
+        return self._count(reply.body[:limit]), self._version(reply)
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         self._retry("write", name, self._put_request(name, b"".join(parts), {}))
@@ -135,6 +137,11 @@ class S3Backend:
     def close(self) -> None:
         self._closed.set()
         self._client.close()
+
+    def _count(self, body: bytes) -> bytes:
+        with self._lock:
+            self.received_bytes += len(body)
+        return body
 
     def _get_object(self, name: str, limit: int, headers: dict[str, str]) -> Reply:
         key = self._prefix + name

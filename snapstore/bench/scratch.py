@@ -15,21 +15,23 @@ STEM = "snapstore-bench-"
 
 
 class Scratch:
-    """The part of a backend under a prefix. It counts the requests made through it."""
+    """The part of a backend under a prefix. It counts the requests made and the bytes read through it."""
 
     def __init__(self, backend: Backend, prefix: str = "") -> None:
         self.location = f"{backend.location}/{prefix}".rstrip("/")
         self.remote = backend.remote
         self.requests = 0
+        self.received_bytes = 0
         self._backend = backend
         self._prefix = prefix
         self._lock = threading.Lock()
 
     def get(self, name: str, offset: int, length: int) -> bytes:
-        return self._backend.get(self._count(name), offset, length)
+        return self._receive(self._backend.get(self._count(name), offset, length))
 
     def get_versioned(self, name: str, limit: int) -> tuple[bytes, str]:
-        return self._backend.get_versioned(self._count(name), limit)
+        body, version = self._backend.get_versioned(self._count(name), limit)
+        return self._receive(body), version
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         self._backend.put(self._count(name), parts)
@@ -46,6 +48,11 @@ class Scratch:
 
     def close(self) -> None:
         """The connections are the user's store's, and stay open."""
+
+    def _receive(self, body: bytes) -> bytes:
+        with self._lock:
+            self.received_bytes += len(body)
+        return body
 
     def _count(self, name: str) -> str:
         with self._lock:

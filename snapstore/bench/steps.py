@@ -5,7 +5,9 @@ import random
 import stat
 import tempfile
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from snapstore.backends.directory import describe
@@ -22,6 +24,8 @@ BRANCH = "bench"
 IMAGE = "image"
 MOST_DIFF_PAGES = 4096
 DIFF_RUN_PAGES = 8
+MOST_HOT_PAGES = 6400
+HOT_RUN_PAGES = 4
 
 
 class Step(NamedTuple):
@@ -29,6 +33,15 @@ class Step(NamedTuple):
     moved_bytes: int
     """Read by a save, or written by a restore. Holes do not count."""
     new_bytes: int | None
+    seconds: float
+    requests: int
+
+
+class Resume(NamedTuple):
+    """A working set, read on a node with an empty cache."""
+
+    touched_bytes: int
+    fetched_bytes: int
     seconds: float
     requests: int
 
@@ -45,6 +58,7 @@ class Benched(NamedTuple):
     """None if the last file is shorter than a page."""
     first_page: Step
     restore: Step
+    resume: Resume | None = None
 
 
 def run(store: Store, files: Sequence[StrPath], *, progress: Progress | None = None) -> Benched:
@@ -73,13 +87,15 @@ def run(store: Store, files: Sequence[StrPath], *, progress: Progress | None = N
             diff = bench.diff(writer, saved.id, sizes[-1])
             with writer.open(saved.id) as snapshot:
                 ranges = snapshot.image(IMAGE).data_ranges()
+                snapshot.save_working_set({IMAGE: (hot := _working_set(ranges))})
         first_page = bench.first_page(saved.id, ranges[(len(ranges) - 1) // 2][0] if ranges else 0)
+        resume = bench.resume(saved.id, hot)
         restore = bench.restore(saved.id, paths[-1])
     if progress:
         progress(total_bytes, total_bytes)
     return Benched(
         *(vector_path(), encrypted, stats.image_bytes, stats.data_bytes, stats.stored_bytes),
-        *(saves, diff, first_page, restore),
+        *(saves, diff, first_page, restore, resume),
     )
 
 
@@ -112,6 +128,18 @@ class _Bench:
                 page, seconds, requests = self._measure(lambda: snapshot.image(IMAGE).read(offset, PAGE))
         return Step("first page, cold", len(page), None, opening_s + seconds, opening_requests + requests)
 
+    def resume(self, snapshot_id: str, hot: list[int]) -> Resume:
+        def touch() -> int:
+            with reader.open(snapshot_id, expect="working set") as snapshot:
+                snapshot.prefetch(snapshot.working_set())
+                image = snapshot.image(IMAGE)
+                return sum(len(image.read(page * PAGE, PAGE)) for page in hot)
+
+        with self._cold_node("resumer") as reader:
+            before = self._scratch.received_bytes
+            touched_bytes, seconds, requests = self._measure(touch)
+        return Resume(touched_bytes, self._scratch.received_bytes - before, seconds, requests)
+
     def restore(self, snapshot_id: str, original: str) -> Step:
         path = f"{self._folder}/restored"
         with self._cold_node("restorer") as reader:
@@ -138,6 +166,18 @@ def _size_of(path: str) -> int:
             return file.seek(0, os.SEEK_END)
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
+
+
+def _working_set(ranges: Sequence[tuple[int, int]]) -> list[int]:
+    """Stand in for a guest's first touches: short runs at random places, a twentieth of what is not zeros."""
+    ends = list(accumulate(-(-length // PAGE) for _, length in ranges))
+    total, pages = ends[-1] if ends else 0, dict[int, None]()
+    runs = min(-(-total // (20 * HOT_RUN_PAGES)), MOST_HOT_PAGES // HOT_RUN_PAGES)
+    for start in random.Random(0).sample(range(total), runs):
+        for rank in range(start, min(start + HOT_RUN_PAGES, total)):
+            at = bisect_right(ends, rank)
+            pages[ranges[at][0] // PAGE + rank - (ends[at - 1] if at else 0)] = None
+    return list(pages)
 
 
 def _write_diff(path: str, size: int) -> None:

@@ -10,8 +10,8 @@ from snapstore.units import format_size
 
 def configure_bench(parser: ArgumentParser) -> None:
     parser.description = """\
-Save the files one after another, save a Diff on the last, then read its first page and restore
-it with an empty cache. All this happens in a scratch store under the given store's location,
+Save the files one after another, save a Diff on the last, then read its first page, resume it and
+restore it, each with an empty cache. All this happens in a scratch store under the given store's location,
 which is then removed; with no store, in the temporary folder. Give successive images of one
 guest to see what dedup gains."""
     parser.epilog = """\
@@ -44,11 +44,17 @@ def run_bench(args: Namespace, context: Context) -> None:
                     f"{step.requests:,}",
                 )
             )
+    resumed = ""
+    if resume := result.resume:
+        resumed = (
+            f"A cold resume touched {format_size(resume.touched_bytes)} in {resume.seconds * 1000:,.1f} ms, "
+            f"and fetched {format_size(resume.fetched_bytes)} in {resume.requests:,} requests.\n"
+        )
     share = f" ({result.stored_bytes / result.data_bytes:.1%} of that)" if result.data_bytes else ""
     context.report(
         result,
-        f"{columns(rows)}\n\n{format_size(result.image_bytes)} of images, {format_size(result.data_bytes)} "
-        f"not zero, stored in {format_size(result.stored_bytes)}{share}.\n"
+        f"{columns(rows)}\n\n{resumed}{format_size(result.image_bytes)} of images, "
+        f"{format_size(result.data_bytes)} not zero, stored in {format_size(result.stored_bytes)}{share}.\n"
         f"Vector path {result.vector_path}, {'encrypted' if result.encrypted else 'not encrypted'}. "
         "The restored bytes equal the file's.",
     )

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from snapstore.backends.protocol import Traffic, traffic_of
 from snapstore.errors import SnapstoreError
 from snapstore.serving import control, heap, lifetime, sockets
 from snapstore.serving.filesystem import FileSystem
@@ -53,7 +54,7 @@ class Daemon:
         )
         table = {
             verb.__name__: verb
-            for verb in (*verbs, tree.saved, tree.merge, self.detach, self._filesystem.unmount)
+            for verb in (*verbs, tree.saved, tree.merge, self.detach, self.traffic, self._filesystem.unmount)
         }
         threading.Thread(target=control.answer_forever, args=(listener, table), daemon=True).start()
         gc.freeze()
@@ -69,6 +70,9 @@ class Daemon:
         heap.trim_soon()
         if not self._flat:
             self._filesystem.forget(view)
+
+    def traffic(self) -> Traffic:
+        return traffic_of(self._store.backend)
 
     def _mount(self) -> None:
         # The source names the control socket, which is how `capture` gets from a file to its layer.

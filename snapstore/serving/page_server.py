@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Literal, Self, cast
 
+from snapstore.backends.protocol import Traffic
 from snapstore.errors import Conflict, InvalidInput, Unsupported
 from snapstore.results import StrPath
 from snapstore.serving import control, host
@@ -106,6 +107,10 @@ class PageServer:
         if prefetch:
             view.start_prefetch()
         return view
+
+    def traffic(self) -> Traffic:
+        """The requests that it has sent to a bucket, and the bytes that it has read from there."""
+        return Traffic(*control.call(self._control, "traffic"))
 
     def fileno(self) -> int:
         """Readable once the mount is gone, whoever removed it."""

@@ -286,6 +286,8 @@ def test_bench_counts_requests_in_a_scratch_prefix_that_it_removes(nodes, s3_ser
     result = bench.run(store, [nodes.file(A)])
     steps = [*result.saves, result.diff, result.first_page, result.restore]
     assert all(step.requests > 0 for step in steps) and result.encrypted
+    assert result.resume.requests > 0 and 0 < result.resume.touched_bytes < len(A)
+    assert 0 < result.resume.fetched_bytes < 2 * result.stored_bytes
     assert sum(step.requests for step in steps) < s3_proxy.take().count
     assert s3_server.objects(nodes.url) == before
 
