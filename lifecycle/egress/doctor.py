@@ -14,7 +14,7 @@ from lifecycle.vmm.checks import Check
 
 
 def checks(policy_file: str | os.PathLike[str] | None = None) -> list[Check]:
-    return [network_check(), _secrets_check(), *([_policy_check(Path(policy_file))] if policy_file else [])]
+    return [network_check(), _secrets_check(), *(_policy_checks(Path(policy_file)) if policy_file else [])]
 
 
 def network_check() -> Check:
@@ -35,12 +35,14 @@ def _secrets_check() -> Check:
     return Check("secrets", True, f"kept in {vault}; sealing uses {source}")
 
 
-def _policy_check(path: Path) -> Check:
+def _policy_checks(path: Path) -> list[Check]:
     try:
         policy = read_policy(path)
     except InvalidPolicy as error:
-        return Check("policy", False, str(error), "correct the file")
-    if conflict := next(operator_conflicts(policy), None):
-        return Check("policy", False, f"{path}: {conflict}", "correct the file")
+        return [Check("policy", False, str(error), "correct the file")]
     bounds = "no" if policy.bounds is None else len(policy.bounds)
-    return Check("policy", True, f"{path}: {len(policy.default)} default rules, {bounds} bounds")
+    # A node starts in spite of a conflict, so each has a check of its own.
+    return [
+        Check("policy", True, f"{path}: {len(policy.default)} default rules, {bounds} bounds"),
+        *(Check("conflict", False, conflict, f"correct {path}") for conflict in operator_conflicts(policy)),
+    ]
