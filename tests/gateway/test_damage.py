@@ -94,7 +94,7 @@ def spoil_files(tmp_path, pattern):
         path.write_bytes(path.read_bytes()[:-9])
 
 
-def test_files_that_are_cut_short_block_no_listing_and_no_kill(rig, tmp_path):
+def test_files_that_are_cut_short_block_no_listing_and_no_kill(rig, tmp_path, caplog):
     rig.secret("token", "value")
     rig.store.records.put("approvals/s/" + "0" * 32, b"{}", expect=None)
     for pattern in ("secrets*", "approvals*", "audit*"):
@@ -102,3 +102,7 @@ def test_files_that_are_cut_short_block_no_listing_and_no_kill(rig, tmp_path):
     assert rig.api("GET", "/secrets").json() == rig.api("GET", "/approvals").json() == []
     assert rig.api("GET", "/audit").json()[0]["kind"] == "damage"
     rig.run(rig.egress.forget("s"))
+    (spoilt,) = (tmp_path / "store").rglob("secrets*")
+    assert spoilt.name in caplog.text
+    spoilt.unlink()
+    rig.secret("token", "value")
