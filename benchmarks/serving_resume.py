@@ -23,7 +23,7 @@ from benchmarks.report import Table, elapsed, seconds, size
 from benchmarks.scaling import deepen
 from benchmarks.serving_guest import CHECKPOINTS, IMAGES, Stage, checkpoints, record, replay_history, stage
 from benchmarks.serving_replay import Replayer
-from benchmarks.tools import SNAPSTORE
+from benchmarks.tools import SNAPSTORE, environment
 from snapstore import Store
 from snapstore.backends.opening import open_backend
 from snapstore.formats import names
@@ -156,7 +156,7 @@ class Far:
             hints = {name: backend.get(name, 0, length) for name, length in backend.list(names.HINTS)}
         self.proxy.take()
         started = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment()) as process:
             try:
                 process.stdout.readline()
                 (node / "at/state").read_bytes()

@@ -4,6 +4,7 @@
        fuzz/pages.c $(find native -name "*.c") -o /tmp/fuzz-pages && /tmp/fuzz-pages -max_total_time=600 */
 #include <assert.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -73,11 +74,25 @@ static void frame(const uint8_t *data, size_t size, size_t pages) {
     free(in), free(out);
 }
 
+static void index_runs(const uint8_t *data, size_t size, size_t cut) {
+    enum { ENTRY = 8 + PS_HIT };
+    size_t entries = size / ENTRY, first = entries ? cut % entries : 0;
+    const uint8_t *runs[2] = {data, data + first * ENTRY};
+    uint64_t counts[2] = {first, entries - first};
+    uint8_t *hits = malloc(size / 8 * PS_HIT + 1);
+    ps_index_find(runs, counts, 2, data, size / 8, hits);
+    static int null;
+    if (!null) null = open("/dev/null", O_WRONLY);
+    assert(!ps_index_merge(runs, counts, 2, null) && !counts[0] && !counts[1]);
+    free(hits);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < 3) return 0;
     size_t count = (size_t)(data[1] | data[2] << 8) % (PS_PACK_SLOTS + 1);
     if (data[0] == 0xFF) hashes(data + 3, size - 3, count % 20);
     else if (data[0] >= 0xC0) frame(data + 3, size - 3, 1 + count % PS_FRAME_PAGES);
+    else if (data[0] >= 0xA0) index_runs(data + 3, size - 3, count);
     else if (data[0] % 2) runs(data + 3, size - 3, count);
     else table(data + 3, size - 3, count);
     return 0;

@@ -28,7 +28,7 @@ extern "Python" {
 # cffi gives up the GIL around every call. For a short one, getting it back takes far longer than the call.
 # A call that may wait for a disk, or for a thread that may need the GIL, must be listed here.
 SLOW_CALLS = """
-    hash_pages ids_assign read_pages write_pages start_writeback
+    hash_pages ids_assign index_find index_merge read_pages write_pages start_writeback
     open_frame data_read data_absent reader_read image_read decoded_expire
     overlay_close overlay_freeze overlay_fold layer_runs file_serve faults_run
     fuse_mount fuse_run fuse_unmount fuse_forget fuse_retry fuse_fail

@@ -66,6 +66,14 @@ size_t ps_index_pairs(const uint8_t *ids, size_t slots, uint32_t pack, uint64_t 
 void ps_index_entries(const ps_packs *packs, const uint64_t *keys, const uint64_t *locations,
                       size_t count, uint8_t *entries);
 
+/* index.c: sorted runs of those entries. Where several runs have a key, the first counts. */
+
+/* Write PS_HIT bytes for each 8-byte key: its value, or zeros. */
+void ps_index_find(const uint8_t **runs, const uint64_t *counts, size_t run_count, const uint8_t *keys,
+                   size_t count, uint8_t *hits);
+/* Write the runs to a file as one. Uses up both arrays. Returns 0 or an errno. */
+int ps_index_merge(const uint8_t **runs, uint64_t *counts, size_t run_count, int fd);
+
 /* runs.c: the stored form of maps */
 
 size_t ps_runs_bound(size_t count);

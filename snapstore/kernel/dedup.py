@@ -2,8 +2,8 @@
 
 from array import array
 
-from snapstore.kernel.buffers import Bytes, Words, allocate, checked, ffi, lib, u8, u32, u64
-from snapstore.kernel.packs import INDEX_KEY_BYTES
+from snapstore.kernel.buffers import Bytes, Words, allocate, checked, ffi, lib, owned, u8, u32, u64
+from snapstore.kernel.index import KEY_BYTES
 from snapstore.limits import ID_BYTES
 
 
@@ -11,10 +11,7 @@ class IdTable:
     """Locations by page id, in memory."""
 
     def __init__(self) -> None:
-        handle = lib.ps_ids_new()
-        if not handle:
-            raise MemoryError
-        self._handle = ffi.gc(handle, lib.ps_ids_free)
+        self._handle = owned(lib.ps_ids_new(), lib.ps_ids_free)
 
     def __len__(self) -> int:
         return int(lib.ps_ids_count(self._handle))
@@ -69,5 +66,5 @@ class KnownSlots:
 
 def unknown_keys(ids: bytes, locations: Words) -> memoryview:
     """Return the index keys of the unknown pages, end to end."""
-    keys = allocate(len(locations) * INDEX_KEY_BYTES)
-    return keys[: lib.ps_unknown_keys(ids, u64(locations), len(locations), u8(keys)) * INDEX_KEY_BYTES]
+    keys = allocate(len(locations) * KEY_BYTES)
+    return keys[: lib.ps_unknown_keys(ids, u64(locations), len(locations), u8(keys)) * KEY_BYTES]

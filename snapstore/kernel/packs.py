@@ -5,11 +5,8 @@ from array import array
 from collections.abc import Iterable
 
 from snapstore.kernel.buffers import Bytes, Words, allocate, checked, ffi, filled, lib, owned, u8, u32, u64
-from snapstore.kernel.locations import sort
 from snapstore.limits import ID_BYTES, PACK_SLOTS
 
-INDEX_KEY_BYTES = 8
-INDEX_VALUE_BYTES: int = lib.PS_HIT
 _PACK_BIT_BYTES = PACK_SLOTS // 8
 
 
@@ -17,59 +14,43 @@ class PackNumbers:
     """Short numbers for pack ids. Locations mean something only beside the one that made them."""
 
     def __init__(self) -> None:
-        self._handle = owned(lib.ps_packs_new(), lib.ps_packs_free)
+        self.handle = owned(lib.ps_packs_new(), lib.ps_packs_free)
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         with self._lock:
-            return int(lib.ps_packs_count(self._handle))
+            return int(lib.ps_packs_count(self.handle))
 
     def number(self, pack: str) -> int:
         with self._lock:
-            number: int = lib.ps_packs_number(self._handle, bytes.fromhex(pack))
+            number: int = lib.ps_packs_number(self.handle, bytes.fromhex(pack))
         if not number:
             raise MemoryError
         return number
 
     def pack(self, number: int) -> str:
         with self._lock:
-            return str(ffi.buffer(lib.ps_packs_id(self._handle, number), ID_BYTES)[:].hex())
+            return str(ffi.buffer(lib.ps_packs_id(self.handle, number), ID_BYTES)[:].hex())
 
     def encode(self, locations: Words) -> bytes:
         out = allocate(lib.ps_runs_bound(len(locations)))
         with self._lock:
-            length = lib.ps_runs_encode(self._handle, u64(locations), len(locations), u8(out))
+            length = lib.ps_runs_encode(self.handle, u64(locations), len(locations), u8(out))
         return bytes(out[: checked(length)])
 
     def decode(self, runs: Bytes, count: int, *, allow_unchanged: bool = False) -> Words:
         """Return exactly `count` locations, or raise ValueError."""
         out = filled(count)
         with self._lock:
-            checked(lib.ps_runs_decode(self._handle, u8(runs), len(runs), allow_unchanged, u64(out), count))
+            checked(lib.ps_runs_decode(self.handle, u8(runs), len(runs), allow_unchanged, u64(out), count))
         return out
 
     def candidates(self, hits: bytes, locations: Words) -> Words:
         """Turn one index value for each unknown page into a candidate location for every page."""
         out = filled(len(locations))
         with self._lock:
-            checked(lib.ps_candidates(self._handle, hits, u64(locations), len(locations), u64(out)))
+            checked(lib.ps_candidates(self.handle, hits, u64(locations), len(locations), u64(out)))
         return out
-
-
-def index_entries(packs: Iterable[tuple[str, Bytes]]) -> memoryview:
-    """Return the index's keys and values for (pack, ids by slot) pairs, end to end and sorted."""
-    numbers = PackNumbers()
-    keys, locations = filled(0), filled(0)
-    for pack, ids in packs:
-        slots = len(ids) // ID_BYTES
-        some_keys, some_locations = filled(slots), filled(slots)
-        live = lib.ps_index_pairs(u8(ids), slots, numbers.number(pack), u64(some_keys), u64(some_locations))
-        keys += some_keys[:live]
-        locations += some_locations[:live]
-    sort(keys, locations)
-    out = allocate(len(keys) * (INDEX_KEY_BYTES + INDEX_VALUE_BYTES))
-    lib.ps_index_entries(numbers._handle, u64(keys), u64(locations), len(keys), u8(out))
-    return out
 
 
 class SlotMarks:

@@ -16,7 +16,8 @@ from snapstore import accounts
 from snapstore.backends.protocol import Bytes
 from snapstore.formats.fields import is_hex
 
-INDEX = "index"
+INDEX = "ids"
+"""The first release keeps another kind of index in `index`, which is evicted like any unused entry."""
 _USAGE = "usage"
 _BLOCK_BYTES = 4096
 _EVICT_TO = 0.85

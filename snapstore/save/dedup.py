@@ -19,7 +19,7 @@ from snapstore.read.pages import Pages
 from snapstore.refs.node import Node
 
 LEARN_PACKS = 32
-"""Packs added to the index in one transaction, whose dirty pages are held in memory."""
+"""Packs added to the index at once, whose entries are held in memory."""
 
 _MOST_HELD_SLOTS = 32 * MIB // ID_BYTES
 

@@ -1,13 +1,14 @@
 """Making a snapshot durable: its packs, then its object, then its branch."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import NamedTuple
 
 from snapstore.errors import Damaged, NotFound
 from snapstore.formats.branch import Branch, Line
 from snapstore.formats.frames import STORE_LEVEL
 from snapstore.formats.snapshot import Link, Manifest
-from snapstore.local.index import open_index
+from snapstore.local.index import Index
 from snapstore.read.hints import inherited_hints
 from snapstore.read.pages import Pages
 from snapstore.refs.branches import Aborted, Seen, check_fence
@@ -105,7 +106,7 @@ def _write(
     packer = Packer(
         node.objects, node.object_cache, pages.numbers, pending.id, pending.state.epoch, STORE_LEVEL
     )
-    with open_index(node.cache) as index:
+    with closing(Index(node.cache)) as index:
         dedup = Dedup(node, pending.state, pages, index)
         writer = ImageWriter(node, pages, packer, dedup)
         try:

@@ -1,7 +1,7 @@
 """The page server's process. It takes its settings on standard input, and ends when that closes.
 
-It never saves, so it never opens the index; and it never opens a file of its own mount, since a
-process that is killed while it holds one can wait for itself for ever.
+It never opens a file of its own mount, since a process that is killed while it holds one can wait for
+itself for ever.
 """
 
 import contextlib

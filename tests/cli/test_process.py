@@ -108,8 +108,8 @@ def test_a_terminal_gets_a_progress_bar_and_the_result_stays_clean(sh, monkeypat
     ("line", "unwanted"),
     [
         ("--help", {"snapstore.store", "typing", "json", "shutil"}),
-        ("list", {"lmdb", "pyzstd"}),
-        ("restore vm mem=output", {"lmdb", "pyzstd"} if frames.IN_C else {"lmdb"}),
+        ("list", {"snapstore.local.index", "pyzstd"}),
+        ("restore vm mem=output", {"snapstore.local.index", *["pyzstd"] * frames.IN_C}),
     ],
 )
 def test_a_command_loads_only_what_it_uses(sh, line, unwanted):

@@ -3,8 +3,6 @@
 import os
 import random
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -154,7 +152,7 @@ def test_a_damaged_cache_is_fetched_again(bucket, harm):
     bucket.save(bucket.node("a"), "main", CONTENT)
     cache = bucket.folder / "a-cache"
     for file in cache.rglob("*"):
-        if file.is_file() and (harm != "flipped" or file.parent.name != "index"):
+        if file.is_file() and (harm != "flipped" or file.parent.name != "ids"):
             file.write_bytes(HARMS[harm](file.read_bytes()))
     assert bucket.restored("main", bucket.node("a")) == CONTENT
     assert bucket.save(bucket.node("a"), "again", CONTENT).new_pages == 0
@@ -163,33 +161,17 @@ def test_a_damaged_cache_is_fetched_again(bucket, harm):
     assert not [name for _, name in healed.backend.requests if name.startswith(("data/", "packs/"))]
 
 
-@pytest.mark.slow
-def test_a_flipped_index_is_rebuilt_at_worst_by_the_next_command(directory):
-    rng, image = random.Random(4), directory.file(pages(600))
-    directory.node("a").save("main", {"mem": image})
-    (index,) = directory.folder.glob("a-cache/*/index/data.mdb")
-    good = index.read_bytes()
-    script = (
-        "import sys, snapstore; _, store, cache, branch, image = sys.argv; "
-        "snapstore.Store(store, cache=cache).save(branch, {'mem': image})"
-    )
+def test_a_flipped_index_costs_only_the_pages_whose_entries_it_lost(directory):
+    rng, content = random.Random(4), pages(600)
+    directory.save(directory.node("a"), "main", content)
     for attempt in range(8):
-        bad = good
-        for start in range(2 * PAGE, len(good), PAGE):  # Page headers, where LMDB trusts most.
-            bad = flipped(bad, start + rng.randrange(8, 24))
-        index.parent.mkdir(exist_ok=True)
+        (index,) = directory.folder.glob("a-cache/*/ids/*")
+        bad = index.read_bytes()
+        for _ in range(6):
+            bad = flipped(bad, rng.randrange(len(bad)))
         index.write_bytes(bad)
-        command = [
-            sys.executable,
-            "-c",
-            script,
-            directory.location,
-            directory.folder / "a-cache",
-            f"b{attempt}",
-            image,
-        ]
-        assert not subprocess.run(command, timeout=120).returncode or not subprocess.run(command).returncode
-        assert directory.restored(f"b{attempt}") == pages(600)
+        assert directory.save(directory.node("a"), f"b{attempt}", content).new_pages < 100
+        assert directory.restored(f"b{attempt}") == content
 
 
 def test_a_cache_that_cannot_be_written_costs_nothing_but_time(bucket):
