@@ -95,7 +95,7 @@ def far_restore(table: Table, folder: Path) -> None:
                 )
             ratio = medians[1] / medians[0]
             measure = f"Restoring step {number} from a far bucket, empty cache"
-            table.add(measure, texts[0], f"{texts[1]} (restic)", ratio, "1.5 times its speed", ratio >= 1.5)
+            table.add(measure, texts[0], f"{texts[1]} (restic)", ratio, "1.8 times its speed", ratio >= 1.8)
 
 
 def second_node(table: Table, folder: Path) -> None:

@@ -68,9 +68,11 @@ def compare(kind: type[Tool], table: Table, folder: Path, *, dense: bool = False
         goal = (f"under {most}", mine / theirs < most) if most else ("", None)
         table.add(measure, size(mine), f"{size(theirs)} ({kind.name})", mine / theirs, *goal)
 
-    add_time("Saving the six steps" + dense * ", memory without holes", ours.save_s, peer.save_s, 5)
+    add_time(
+        "Saving the six steps" + dense * ", memory without holes", ours.save_s, peer.save_s, 6 if dense else 7
+    )
     if not dense:
-        add_time("Restoring the last step", ours.restore_s, peer.restore_s, 2)
+        add_time("Restoring the last step", ours.restore_s, peer.restore_s, 3)
         add_size("Bytes of the first step", ours.first_bytes, peer.first_bytes, None)
         most = {Restic: 0.40, BorgPages: 1}.get(kind)
         add_size("Bytes added after the first step", ours.later_bytes, peer.later_bytes, most)
@@ -126,6 +128,7 @@ ROWS = {
     "depth": scaling.depth,
     "memory": scaling.memory,
     "growth": growth.tenfold,
+    "restore-depth": growth.restore_at_depth,
     "start-up": start_up,
 }
 

@@ -1,14 +1,16 @@
 """Time and peak memory of whole commands, at the usual image, store and history and at ten times each."""
 
+import os
 import shutil
 import statistics
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.report import Table, keep_for_plot, seconds, size
+from benchmarks.report import Table, elapsed, keep_for_plot, seconds, size
 from benchmarks.scaling import deepen, node, save_image, seeds, watch
-from benchmarks.synthetic import GIB, write_diff, write_image
-from benchmarks.tools import SNAPSTORE
+from benchmarks.synthetic import GIB, PAGE, Pages, write_diff, write_image
+from benchmarks.tools import SNAPSTORE, environment
 
 USUAL_DEPTH = 200
 REPEATS = 3
@@ -63,12 +65,50 @@ def _of_history(folder: Path, times: int) -> dict[str, Cost]:
     home = folder / "store"
     with node(home) as store:
         save_image(store, "vm", folder, GIB)
-        deepen(store, folder, times * USUAL_DEPTH - 1)
+        deepen(store, times * USUAL_DEPTH - 1)
     return {
         "restore": _restore_cost(home, folder / "out"),
         "log": _cost(home, "log", "vm"),
         "gc": _cost(home, "gc"),
     }
+
+
+def restore_at_depth(table: Table, folder: Path) -> None:
+    """The image has no holes, so its content has the same size at both depths."""
+    home, pages = folder / "store", Pages(next(seeds))
+    with open(folder / "image", "wb") as image:
+        image.writelines(pages.take(1024) for _ in range(GIB // (1024 * PAGE)))
+    with node(home) as store:
+        store.save("vm", {"mem": folder / "image"})
+        deepen(store, USUAL_DEPTH - 1)
+        store.fork("vm", "early")
+        deepen(store, 9 * USUAL_DEPTH)
+
+    def restore(rev: str) -> float:
+        (folder / "out").unlink(missing_ok=True)
+        os.sync()
+        command = [
+            SNAPSTORE,
+            "--store",
+            home,
+            "--cache",
+            folder / "cache",
+            "restore",
+            rev,
+            f"mem={folder}/out",
+        ]
+        return elapsed(
+            lambda: (
+                subprocess.run(command, env=environment(), stdout=subprocess.DEVNULL, check=True),
+                os.sync(),
+            )
+        )
+
+    deep, early = map(
+        statistics.median, zip(*[(restore("vm"), restore("early")) for _ in range(5)], strict=True)
+    )
+    measure = f"Restore after {10 * USUAL_DEPTH:,} snapshots; peer: after {USUAL_DEPTH}"
+    table.add(measure, seconds(deep), seconds(early), deep / early, "within 1.3", deep <= 1.3 * early)
 
 
 AXES = {

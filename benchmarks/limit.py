@@ -147,5 +147,5 @@ def against_the_limit(table: Table, folder: Path) -> None:
         ours = min(taken_s for _, taken_s in measured)
         share = parts.limit_s / ours
         peer = f"{seconds(parts.limit_s)} (computed limit)"
-        table.add(f"{name}, in process", seconds(ours), peer, share, "0.7", share >= 0.7)
+        table.add(f"{name}, in process", seconds(ours), peer, share, "0.8", share >= 0.8)
         table.note(f"{name}: {parts}.")

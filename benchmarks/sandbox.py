@@ -147,7 +147,7 @@ def far(table: Table, folder: Path) -> None:
         s3 = boto3.client("s3", endpoint_url=proxy.endpoint)
         s3.head_bucket(Bucket=server.bucket)
         theirs = [peers.download_and_load_s(folder, s3, server.bucket) for _ in range(3)]
-    _compare(table, "Resume on a cold node from a far bucket", ours, theirs, "zstd -3 images first", 1 / 2)
+    _compare(table, "Resume on a cold node from a far bucket", ours, theirs, "zstd -3 images first", 1 / 3)
     table.note(
         f"The last cold resume fetched {size(traffic.received_bytes)} in {traffic.count} requests, "
         f"{traffic.round_trips} of them one after another; the zstd images hold {size(packed)}."

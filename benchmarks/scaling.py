@@ -8,6 +8,7 @@ import re
 import shutil
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -92,16 +93,18 @@ def _forks(table: Table, small: Store, large: Store) -> None:
     table.add("Pages written by forks and rollbacks", size(written), "", None, "none", before > 0 == written)
 
 
-def deepen(store: Store, folder: Path, snapshots: int, branch: str = "vm") -> None:
+def deepen(store: Store, snapshots: int, branch: str = "vm") -> None:
     """Add small, scattered Diffs to the branch's image `mem`, which has 1 GiB."""
-    chance, pages, head = random.Random(0), Pages(next(seeds)), store.resolve(branch)
+    chance, pages, head = random.Random(seed := next(seeds)), Pages(seed), store.resolve(branch)
     keep = sorted(set(store.show(head).images) - {"mem"})
-    for _ in range(snapshots):
-        with (folder / "diff").open("wb") as file:
-            file.truncate(GIB)
+    # In memory, since a disk can be slow to free a file's scattered blocks.
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as diff:
+        for _ in range(snapshots):
+            diff.truncate(0)
+            diff.truncate(GIB)
             for _ in range(16):
-                os.pwrite(file.fileno(), pages.take(4), chance.randrange(GIB // PAGE - 4) * PAGE)
-        head = store.save(branch, {"mem": folder / "diff"}, diff=["mem"], parent=head, keep=keep).id
+                os.pwrite(diff.fileno(), pages.take(4), chance.randrange(GIB // PAGE - 4) * PAGE)
+            head = store.save(branch, {"mem": diff.name}, diff=["mem"], parent=head, keep=keep).id
 
 
 def depth(table: Table, folder: Path) -> None:
@@ -109,7 +112,7 @@ def depth(table: Table, folder: Path) -> None:
     with node(folder / "deep") as store:
         save_image(store, "vm", folder, GIB)
         shutil.copytree(folder / "deep", folder / "shallow")
-        deepen(store, folder, 999)
+        deepen(store, 999)
 
     def first_page(location: Path) -> float:
         offset = chance.randrange(0, GIB, 4 * RUN_PAGES * PAGE)

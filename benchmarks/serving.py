@@ -69,7 +69,7 @@ def faults(table: Table, folder: Path) -> None:
         PageServer(location, folder / "server") as server,
         server.attach("vm", prefetch=False, record_s=0) as view,
     ):
-        # The first round is left out: it is the one that decodes.
+        # The first round is the one that decodes.
         for _ in range(REPEATS + 1):
             times["ours"].append(replayer.by_userfaultfd(folder / "ours"))
             times["peer"].append(replayer.by_userfaultfd(folder / "peer"))
@@ -79,7 +79,16 @@ def faults(table: Table, folder: Path) -> None:
     ours, peer, mount, fork = (statistics.median(found[1:]) / FAULTS for found in times.values())
     measure = "A fault on a decoded, cached page, userfaultfd; peer: minimal C handler"
     table.add(measure, seconds(ours), seconds(peer), ours / peer, "at most 1.5", ours <= 1.5 * peer)
-    table.add("The same touch through a mount, first VM", seconds(mount), seconds(peer), mount / peer)
+    measure = "The same touch through a mount, first VM"
+    table.add(measure, seconds(mount), seconds(peer), mount / peer, "at most 1.3", mount <= 1.3 * peer)
+    for way, name in (("ours", "userfaultfd"), ("mount", "a mount")):
+        first = times[way][0] / FAULTS
+        table.add(
+            f"The same when no frame is decoded yet, through {name}",
+            seconds(first),
+            seconds(peer),
+            first / peer,
+        )
     table.add("The same touch through a mount, later forks", seconds(fork), seconds(peer), fork / peer)
 
 
@@ -106,6 +115,9 @@ def sequential(table: Table, folder: Path) -> None:
     measure = f"Sequential read of {size(length)} through a warm mount; peer: pass-through pyfuse3"
     table.add(
         measure, rate(length, ours), rate(length, peer), peer / ours, "at least 0.7", peer >= 0.7 * ours
+    )
+    table.add(
+        "The same at its first reading", rate(length, pairs[0][0]), rate(length, peer), peer / pairs[0][0]
     )
 
 

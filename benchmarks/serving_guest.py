@@ -160,10 +160,15 @@ def record(location: str, rev: str, guest: Path, trace: Path) -> None:
         view.wait_prefetched()
 
 
-def replay_history(new: Store, scratch: Path, salt: int = 0) -> Iterator[Saved]:
+def replay_history(new: Store, salt: int = 0) -> Iterator[Saved]:
     """Save the guest's checkpoints onto the branch `deep`. A `salt` makes all their pages new again."""
     head = new.resolve("deep")
-    with Store(str(history() / "store"), cache=scratch / "old") as old:
+    # The patches lie in memory, since a disk can be slow to free a file's scattered blocks.
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as name,
+        Store(str(history() / "store"), cache=name) as old,
+    ):
+        scratch = Path(name)
         ids = [entry.id for entry in reversed(old.log("deep"))][1:]
         for before, after in itertools.pairwise(ids):
             deltas: dict[str, Delta] = {}
@@ -194,7 +199,7 @@ def checkpoints() -> Path:
             head = new.save("deep", {image: first.folder / image for image in (*IMAGES, "state")}).id
             new.fork(head, "shallow")
             record(new.location, head, first.folder, first.folder / "recorded")
-            for _ in replay_history(new, Path(name)):
+            for _ in replay_history(new):
                 pass
 
     return cached("serving-checkpoints", [first.folder.name, "bundles"], build)

@@ -270,7 +270,7 @@ def great_depth(table: Table, folder: Path) -> None:
     shutil.copytree(checkpoints(), folder / "store")
     guest = Stage(folder / "guest", "deep")
     with Store(folder / "store", cache=folder / "cache") as store:
-        deepen(store, folder, DEEPEST - CHECKPOINTS, "deep")
+        deepen(store, DEEPEST - CHECKPOINTS, "deep")
         store.restore("deep", into=guest.folder)
         store.forget("deep", keep_last=1)
         store.gc()
@@ -301,7 +301,7 @@ def locality_bytes(table: Table, folder: Path) -> None:
             store.save("deep", {image: first.folder / image for image in (*IMAGES, "state")})
             before = store.stats().stored_bytes
             for salt in (0, 1):
-                for number, saved in enumerate(replay_history(store, folder, salt)):
+                for number, saved in enumerate(replay_history(store, salt)):
                     if local and number % 10 == 0:
                         with store.open(saved.id) as snapshot:
                             snapshot.save_working_set(working_set)

@@ -101,6 +101,19 @@ class Pages:
         `of` is the map and first page number, if they are a range of an image.
         """
         out = bytearray(len(locations) * PAGE)
+        self.read_stored(locations, out, urgency, keep=keep, of=of)
+        return out
+
+    def read_stored(
+        self,
+        locations: Words,
+        out: Bytes,
+        urgency: Urgency,
+        *,
+        keep: bool = True,
+        of: "tuple[Map, int] | None" = None,
+    ) -> None:
+        """As `read`, into `out`. It leaves the places of zero pages as they are."""
         locations, targets = locations[:], count_up(0, len(locations))
         keep_stored(locations, targets)
         sort(locations, targets)
@@ -111,7 +124,6 @@ class Pages:
         spans = list(self.spans(locations, targets, pool, wait=urgency != "nowait"))
         for _ in self._node.host.map(pool, lambda span: self._decode(span, out, urgency, keep, of), spans):
             pass
-        return out
 
     def stream(
         self, locations: Words, targets: Words, consume: Callable[[Words, Words, Bytes], _R]
