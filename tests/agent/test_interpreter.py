@@ -159,8 +159,8 @@ def test_tasks_run_between_cells(box, tmp_path):
         "asyncio.run(five())",
         "asyncio.get_event_loop().run_until_complete(five())",
         "asyncio.new_event_loop().run_until_complete(five())",
-        "asyncio.set_event_loop(own := asyncio.new_event_loop())\n"
-        "own.run_until_complete(asyncio.gather(five()))[0]",
+        "asyncio.set_event_loop(loop := asyncio.new_event_loop())\n"
+        "loop.run_until_complete(asyncio.gather(five()))[0]",
         "asyncio.get_event_loop().close(); 5",
     ],
 )
