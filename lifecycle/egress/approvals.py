@@ -120,7 +120,13 @@ class Approvals:
         """Takes the answer if there is one. Otherwise makes sure that the question stands."""
         records = self._store.records
         while True:
-            record = records.get(approval.name)
+            try:
+                record = records.get(approval.name)
+            except Damaged as error:
+                _log.warning("a damaged question is asked again: %s", error)
+                with suppress(Conflict):
+                    records.discard_damaged(approval.name)
+                continue
             asked = record and _decode(record)
             answer = asked.answer if asked else None
             if answer is None and (grant := readable(self._store, approval.grant_name)):

@@ -18,7 +18,4 @@ def readable(store: Store, name: str) -> Record | None:
 
 
 def all_readable(store: Store, prefix: str) -> list[Record]:
-    try:
-        return store.records.list(prefix)
-    except Damaged:
-        return [record for name in store.records.names(prefix) if (record := readable(store, name))]
+    return store.records.list(prefix, on_damage=lambda _, error: _log.warning("%s", error))

@@ -141,6 +141,7 @@ class Secrets:
                 secret, version = self._find(name_or_id)
             except Damaged:
                 # Its name would otherwise stay taken for good.
+                self._store.records.discard_damaged(name)
                 if (record := self._store.records.get(name)) is None:
                     return
                 version = record.version

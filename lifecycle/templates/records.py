@@ -91,15 +91,20 @@ class Templates:
     def list(self) -> list[Template]:
         """Those that have been built, by name. One whose record cannot be read is logged and left out."""
         found = []
-        for record in self._store.records.list(_PREFIX):
+        for record in self._store.records.list(_PREFIX, on_damage=lambda _, error: _leave_out(error)):
             try:
                 found += [build.template for build in _decode(record)[:1]]
             except (Damaged, Unsupported) as error:
-                log.warning("a template is left out of the list: %s", error)
+                _leave_out(error)
         return sorted(found, key=lambda template: template.name)
 
     def delete(self, name: str) -> None:
         """Sandboxes made from it are not affected. A built-in one is built again at its next use."""
+        if _NAME.fullmatch(name) and self._store.records.discard_damaged(_PREFIX + name):
+            log.warning(
+                "deleted the damaged record of template %s; its snapshots stay on their branches", name
+            )
+            return
         record = self._record(name)
         if record is None:
             raise NotFound(f"there is no template named {name!r}")
@@ -176,6 +181,10 @@ def _replaceable(record: Record | None) -> Builds:
     except Damaged as error:
         log.warning("dropping a template's record: %s", error)
         return []
+
+
+def _leave_out(error: SnapstoreError) -> None:
+    log.warning("a template is left out of the list: %s", error)
 
 
 def _decode(record: Record | None) -> Builds:

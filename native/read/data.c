@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include "data.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@ typedef struct {
     const ps_fetched *fetched;
     workspace *space;
     int fd;
+    uint64_t data_from, data_until; /* a stretch of the file that has no hole */
 } source;
 
 static void *duplicate(const void *from, size_t bytes) {
@@ -64,6 +66,16 @@ static void close_source(source *from) {
     if (from->fd >= 0) close(from->fd);
 }
 
+/* Reading a hole would fill the page cache with zeros, far ahead of it too. */
+static bool is_written(source *from, uint64_t start, uint64_t end) {
+    if (start < from->data_from || end > from->data_until) {
+        off_t hole = lseek(from->fd, (off_t)start, SEEK_HOLE);
+        from->data_from = start;
+        from->data_until = hole >= 0 ? (uint64_t)hole : errno == ENXIO ? start : UINT64_MAX;
+    }
+    return end <= from->data_until;
+}
+
 /* Check a frame and, unless `out` is NULL, decode it. */
 static bool load(source *from, uint32_t frame, uint8_t *out) {
     const ps_data *data = from->data;
@@ -74,7 +86,8 @@ static bool load(source *from, uint32_t frame, uint8_t *out) {
     if (fetched && start >= fetched->start && start + length <= fetched->start + fetched->length)
         return !open_frame(from->space, &data->seal, frame, fetched->bytes + (start - fetched->start), length, out, pages);
     if (from->fd == NOT_OPENED) from->fd = data->path ? open(data->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
-    return from->fd >= 0 && pread(from->fd, from->space->stored, length, (off_t)start) == (ssize_t)length &&
+    return from->fd >= 0 && is_written(from, start, start + length) &&
+           pread(from->fd, from->space->stored, length, (off_t)start) == (ssize_t)length &&
            !open_frame(from->space, &data->seal, frame, from->space->stored, length, out, pages);
 }
 
@@ -113,7 +126,7 @@ static bool serve(source *from, uint32_t frame, const uint64_t *locations, const
 
 size_t ps_data_read(ps_data *data, const ps_fetched *fetched, uint64_t *locations, uint64_t *targets,
                     size_t count, uint8_t *out, int keep) {
-    source from = {data, fetched, NULL, NOT_OPENED};
+    source from = {data, fetched, NULL, NOT_OPENED, 0, 0};
     size_t missing = 0;
     for (size_t i = 0, run; i < count; i += run) {
         uint32_t frame = place_of(data, locations[i]) / PS_FRAME_PAGES;
@@ -127,7 +140,7 @@ size_t ps_data_read(ps_data *data, const ps_fetched *fetched, uint64_t *location
 }
 
 size_t ps_data_absent(ps_data *data, uint64_t *frames, size_t count) {
-    source from = {data, NULL, NULL, NOT_OPENED};
+    source from = {data, NULL, NULL, NOT_OPENED, 0, 0};
     size_t absent = 0;
     for (size_t i = 0; i < count; i++)
         if (frames[i] >= data->frames || !load(&from, (uint32_t)frames[i], NULL)) frames[absent++] = frames[i];

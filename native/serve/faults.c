@@ -13,6 +13,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "linger.h"
 #include "serve.h"
 
 enum {
@@ -313,6 +314,8 @@ int ps_faults_run(ps_faults *vm)
             error = serve_waiting(vm, NULL, &retry);
         if (!error && !retry)
             error = place_batch(vm, &retry);
+        if (watched[0].revents && !vm->waiting_count && !has_runs(vm))
+            linger(vm->userfaultfd);
     }
     return error == ESRCH ? 0 : error;
 }

@@ -13,6 +13,7 @@
 
 #include "file.h"
 #include "libfuse.h"
+#include "linger.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -117,6 +118,7 @@ static void on_read(lf_request *kernel, uint64_t inode, size_t size, off_t offse
     serve(kernel, open, (ps_request){.kind = PS_READ, .offset = (uint64_t)offset, .size = size});
     decode_ahead(open, (uint64_t)offset, size);
     put_down(open);
+    if (size <= PS_PAGE) linger(fuse.session_fd(session));
 }
 
 static void on_write(lf_request *kernel, uint64_t inode, const char *data, size_t size, off_t offset, lf_file *info) {

@@ -65,6 +65,7 @@ typedef struct {
     EACH(lf_session *, session_new, lf_arguments *, const lf_operations *, size_t, void *)  \
     EACH(int, session_mount, lf_session *, const char *)                                    \
     EACH(int, session_loop_mt_31, lf_session *, int)                                        \
+    EACH(int, session_fd, lf_session *)                                                     \
     EACH(void, session_exit, lf_session *)                                                  \
     EACH(void, session_unmount, lf_session *)                                               \
     EACH(int, lowlevel_notify_inval_entry, lf_session *, uint64_t, const char *, size_t)    \

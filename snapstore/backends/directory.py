@@ -51,7 +51,7 @@ class DirectoryBackend:
     remote = False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.location = os.path.realpath(os.path.expanduser(path))
+        self.location = self.folder = os.path.realpath(os.path.expanduser(path))
         self._reserve = Reserve(self.location)
 
     def get(self, name: str, offset: int, length: int) -> bytes:

@@ -21,6 +21,12 @@ def traffic_of(backend: "Backend") -> Traffic:
     return Traffic(getattr(backend, "requests", 0), getattr(backend, "received_bytes", 0))
 
 
+def folder_of(backend: "Backend") -> str | None:
+    """The folder in which its objects are plain files, if it lets them be read in place."""
+    folder = getattr(backend, "folder", None)
+    return folder if isinstance(folder, str) else None
+
+
 class Backend(Protocol):
     """Named byte strings. Names are ASCII paths with `/`. Every method is safe across threads.
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from snapstore.backends.directory import DirectoryBackend, describe
-from snapstore.backends.protocol import Backend, Bytes, Listed
+from snapstore.backends.protocol import Backend, Bytes, Listed, folder_of
 from snapstore.errors import NotFound, SnapstoreError, Unavailable
 
 STEM = "snapstore-bench-"
@@ -20,6 +20,7 @@ class Scratch:
     def __init__(self, backend: Backend, prefix: str = "") -> None:
         self.location = f"{backend.location}/{prefix}".rstrip("/")
         self.remote = backend.remote
+        self.folder = None if prefix else folder_of(backend)
         self.requests = 0
         self.received_bytes = 0
         self._backend = backend

@@ -42,6 +42,7 @@ class Resume(NamedTuple):
 
     touched_bytes: int
     fetched_bytes: int
+    """A directory's frames are read in place, and count neither here nor as requests."""
     seconds: float
     requests: int
 

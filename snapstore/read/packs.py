@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from snapstore.backends.directory import DirectoryBackend
 from snapstore.backends.objects import Objects
+from snapstore.backends.protocol import folder_of
 from snapstore.errors import Damaged, NotFound
 from snapstore.formats import names
 from snapstore.formats.frames import FrameCodec
@@ -96,8 +96,8 @@ class Packs:
         """Return the file in which the native reader may find parts of an object."""
         if self.cache:
             return self.cache.use(name)
-        backend = self.objects.backend
-        return f"{backend.location}/{name}" if type(backend) is DirectoryBackend else None
+        folder = folder_of(self.objects.backend)
+        return folder and f"{folder}/{name}"
 
     def fetch(self, name: str, start: int, stop: int, ahead_until: int = 0) -> Fetched:
         """Return at least this range, and keep it in the cache. A request under way may serve it."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from snapstore.backends.objects import Objects
-from snapstore.errors import Conflict, InvalidInput
+from snapstore.errors import Conflict, Damaged, InvalidInput
 from snapstore.formats import names
 from snapstore.limits import MAX_RECORD_BYTES
 from snapstore.results import Record
@@ -56,9 +56,31 @@ class Records:
         live = (found.name for found in listed if not objects.has_body_size(found, _NONCE_BYTES))
         return sorted(filter(None, (names.unquote(name.removeprefix(names.RECORDS)) for name in live)))
 
-    def list(self, prefix: str = "") -> _Records:
-        found: Sequence[Record | None] = self._connect().each(self.get, self.names(prefix))
+    def list(self, prefix: str = "", *, on_damage: Callable[[str, Damaged], None] | None = None) -> _Records:
+        """A damaged record raises `Damaged`. With `on_damage`, that is told and the rest are returned."""
+
+        def read(name: str) -> Record | None:
+            try:
+                return self.get(name)
+            except Damaged as error:
+                if on_damage is None:
+                    raise
+                on_damage(name, error)
+                return None
+
+        found: Sequence[Record | None] = self._connect().each(read, self.names(prefix))
         return [record for record in found if record]
+
+    def discard_damaged(self, name: str) -> bool:
+        """Delete a record that cannot be read, so that its name is free again. Return whether it was one."""
+        objects = self._connect()
+        if found := objects.fetch(_object_name(name)):
+            try:
+                objects.open(_object_name(name), bytes, found[0])
+            except Damaged:
+                self.delete(name, expect=found[1])
+                return True
+        return False
 
     def _swap(self, name: str, content: bytes, expect: str | None) -> str:
         objects = self._connect()

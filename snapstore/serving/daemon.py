@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import signal
-import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -107,7 +106,9 @@ def main() -> None:
     lifetime.prepare()
     status = 0
     try:
-        Daemon(json.loads(sys.stdin.buffer.readline())).run()
+        with open(0, "rb", closefd=False) as requests:
+            settings = json.loads(requests.readline())
+        Daemon(settings).run()
     except (SnapstoreError, OSError) as error:
         _tell(control.failure(error))
         status = 1

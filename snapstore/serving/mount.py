@@ -5,7 +5,6 @@ import fcntl
 import json
 import logging
 import os
-import secrets
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 from snapstore.errors import Conflict, SnapstoreError, Unsupported
 from snapstore.results import Saved, StrPath
 from snapstore.serving import host
-from snapstore.serving.page_server import PageServer
+from snapstore.serving.page_server import ForkedPageServer
 from snapstore.serving.saving import head_of, image_for
 from snapstore.serving.view import Frozen
 from snapstore.sparse import copy_ranges, data_ranges
@@ -45,7 +44,7 @@ class Mount:
         self.kept: str | None = None
         self._store = store
         self._unsaved = writable
-        self._folder = host.state_folder("mounts") / secrets.token_hex(6)
+        self._folder = host.state_folder("mounts") / os.urandom(6).hex()
         self._folder.mkdir(mode=0o700)
         with contextlib.ExitStack() as undo:
             undo.callback(shutil.rmtree, self._folder)
@@ -53,7 +52,9 @@ class Mount:
                 raise Unsupported(
                     f"{self._folder.parent} cannot hold sparse layers: move it with XDG_STATE_HOME"
                 )
-            self.server = PageServer(store.location, self._folder, at=at, deadline_s=deadline_s, **options)
+            self.server = ForkedPageServer(
+                store.location, self._folder, at=at, deadline_s=deadline_s, **options
+            )
             undo.callback(self.server.close)
             self.view = self.server.attach(rev, writable=writable or (), fill=fill)
             note = {

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ from snapstore.backends.protocol import Traffic
 from snapstore.errors import Conflict, InvalidInput, Unsupported
 from snapstore.results import StrPath
 from snapstore.serving import control, host
+from snapstore.serving.forking import Forked
 from snapstore.serving.source import DEADLINE_S
 from snapstore.serving.view import FILE_SYSTEM, View
 from snapstore.serving.working_set import RECORD_S
@@ -48,13 +50,7 @@ class PageServer:
         with contextlib.ExitStack() as undo:
             self._lock = undo.enter_context(open(self.folder / "lock", "wb"))
             self._sweep()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "snapstore.serving.daemon"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=[self._lock.fileno()],
-                start_new_session=True,
-            )
+            self._process = self._start(self._lock.fileno())
             undo.pop_all()
         self._requests = cast(IO[bytes], self._process.stdin)
         self._events = cast(IO[bytes], self._process.stdout)
@@ -141,6 +137,15 @@ class PageServer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _start(self, lock_fd: int) -> "subprocess.Popen[bytes] | Forked":
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "snapstore.serving.daemon"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[lock_fd],
+            start_new_session=True,
+        )
+
     def _sweep(self) -> None:
         # The server of a process that was killed takes a moment to notice and leave.
         give_up = time.monotonic() + _PREDECESSOR_S
@@ -157,6 +162,14 @@ class PageServer:
         (self.folder / "layers").mkdir(mode=0o700)
         if not self._flat:
             self.mountpoint.mkdir(mode=0o700, exist_ok=True)
+
+
+class ForkedPageServer(PageServer):
+    """For a command, whose process is small and has loaded what the server needs."""
+
+    def _start(self, lock_fd: int) -> "subprocess.Popen[bytes] | Forked":
+        can_fork = threading.active_count() == 1 and lock_fd > 2
+        return Forked(lock_fd) if can_fork else super()._start(lock_fd)
 
 
 def _plain(value: object) -> object:

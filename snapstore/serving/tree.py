@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-import secrets
+import os
 import shutil
 import stat
 import threading
@@ -75,7 +75,7 @@ class Tree:
     ) -> dict[str, Any]:
         shared = self._acquire(rev, prefetch, fill)
         writable = list(shared.files) if writable is True else writable
-        name = secrets.token_hex(8)
+        name = os.urandom(8).hex()
         try:
             if unknown := sorted(set(writable) - set(shared.files)):
                 raise NotFound(f"{rev} has no image named {unknown[0]!r}")

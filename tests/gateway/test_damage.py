@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from lifecycle.egress import audit
 from snapstore.errors import NoSpace
 from tests.gateway.rig import eventually, injecting, read_reply, send
@@ -70,13 +72,17 @@ def test_a_damaged_secret_blocks_no_other_and_can_be_replaced(rig):
     assert client.https("api.test").status == 200
 
 
-def test_a_damaged_question_is_asked_again(rig):
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_a_damaged_question_is_asked_again(rig, tmp_path, cut_short):
     client = rig.client(egressRules=[{"action": "ask", "hosts": ["api.test"]}])
     rig.store.records.put(f"approvals/{client.id}/.DS_Store", b"", expect=None)
     held = client.tls("api.test")
     send(held, "api.test")
     (question,) = eventually(lambda: rig.api("GET", "/approvals").json())
-    damage(rig.store, f"approvals/{client.id}/{question['approvalID']}")
+    if cut_short:
+        spoil_files(tmp_path, f"approvals*{question['approvalID']}")
+    else:
+        damage(rig.store, f"approvals/{client.id}/{question['approvalID']}")
     eventually(lambda: rig.api("GET", "/approvals").json())
     rig.api("POST", f"/approvals/{question['approvalID']}", json={"decision": "sandbox"}).raise_for_status()
     assert read_reply(held).status == 200
@@ -104,5 +110,5 @@ def test_files_that_are_cut_short_block_no_listing_and_no_kill(rig, tmp_path, ca
     rig.run(rig.egress.forget("s"))
     (spoilt,) = (tmp_path / "store").rglob("secrets*")
     assert spoilt.name in caplog.text
-    spoilt.unlink()
+    assert rig.api("DELETE", "/secrets/token").is_success
     rig.secret("token", "value")
