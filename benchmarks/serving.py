@@ -117,7 +117,9 @@ def sequential(table: Table, folder: Path) -> None:
         measure, rate(length, ours), rate(length, peer), peer / ours, "at least 0.7", peer >= 0.7 * ours
     )
     table.add(
-        "The same at its first reading", rate(length, pairs[0][0]), rate(length, peer), peer / pairs[0][0]
+        "The same at its first reading",
+        *(rate(length, taken_s) for taken_s in pairs[0]),
+        pairs[0][1] / pairs[0][0],
     )
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from snapstore.errors import SnapstoreError
+from snapstore.errors import Damaged, SnapstoreError
 from snapstore.formats import names
 from snapstore.kernel.buffers import Words
 from snapstore.kernel.locations import PACK_SHIFT, distinct, groups, joined, set_bits, words
@@ -63,6 +63,7 @@ class Fill:
         self._holds_back = False
         self._running = 0
         self._fetched_bytes = 0
+        self._paused = False
         self._closed = False
         if self._cache:
             view.pages.missed = self._missed
@@ -92,6 +93,7 @@ class Fill:
         with self._lock:
             self._misses.append((page_map, page, location))
             self._misses_to_start -= 1
+            self._paused = False
             if self._misses_to_start <= 0:
                 self._start_workers()
 
@@ -113,10 +115,11 @@ class Fill:
                     fetched_bytes = pages.bring(span, wait_for_others=False)
                     self._fetched_bytes += fetched_bytes
         except SnapstoreError as error:
-            # Whoever needs these pages will be told. The next miss starts another worker.
+            # Whoever needs these pages will be told. The next miss starts the fill again.
             log.debug("the fill of %s pauses: %s", self._view.manifest.link.id, error)
             with self._lock:
                 self._running -= 1
+                self._paused = not isinstance(error, Damaged)
 
     def _next(self) -> list[tuple[int, int]]:
         """Take the best chunk and the good ones after it. With none, the worker is counted as ended."""
@@ -131,7 +134,7 @@ class Fill:
             while self._queue and self._queue[0][1] in self._taken_at:
                 heapq.heappop(self._queue)
             cache = self._cache
-            if self._queue and cache and not (self._closed or cache.refuses):
+            if self._queue and cache and not (self._closed or self._paused or cache.refuses):
                 score, first = -self._queue[0][0], self._queue[0][1]
                 has_room = started and self._fetched_bytes < cache.limit_bytes // 2
                 if score >= (2 * _LIKELY if self._holds_back else 0 if has_room else _NEAR):

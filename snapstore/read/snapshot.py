@@ -143,7 +143,7 @@ class Snapshot:
             for key, _ in zip(
                 order, host.map("transfer", lambda it: it[0].bring(it[1]), order, PARTS_AHEAD), strict=True
             ):
-                announce(parts[key]) if key[0].open() else refused.extend(parts[key])
+                (announce if key[0].open() else refused.extend)(parts[key])
 
         job = host.submit("demand", from_bundles)
         try:

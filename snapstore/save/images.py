@@ -77,7 +77,7 @@ class ImageWriter:
         if self._dedup and base and bases and is_due(base):
             with suppress(Damaged):  # A page that cannot be moved stays where it is.
                 hint = first_hint(self._node, (base.link.id, *base.hints))
-                merge = Planner(self._pages, base, bases, self._dedup.lost, credit_bytes).plan(hint.pages)
+                merge = Planner(self._pages, base, bases, self._dedup.lost, credit_bytes).plan(hint)
                 self._merge(merge, bases, {name: writers[name] for name in bases if sources[name].is_delta})
                 census = merge.census
         merged_bytes = self._packer.bytes_so_far()
@@ -88,7 +88,9 @@ class ImageWriter:
             hashed = self._node.host.map("compute", self._hash, sources[name].batches(), CORES + 2)
             with closing(hashed):
                 for numbers, pages, ids in hashed:
-                    writer.set(numbers, self._locate(ids, pages, writer.base_locations(numbers)))
+                    # In a whole image, zeros that were written out mean the same as a hole.
+                    if sources[name].is_delta or ids != bytes(len(ids)):
+                        writer.set(numbers, self._locate(ids, pages, writer.base_locations(numbers)))
                     if progress:
                         progress(done := done + len(pages), total)
             sources[name].check()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from snapstore.formats import names
 from snapstore.formats.guide import MOST_PACKS
+from snapstore.formats.hint import Hint
 from snapstore.formats.snapshot import Manifest
 from snapstore.kernel.buffers import Words
 from snapstore.kernel.locations import distinct, joined, packs_of, take, words
@@ -77,13 +78,15 @@ class Planner:
         # Map pages compress to about half.
         self._segment_bytes = sum(map(len, self._windows.values())) * PAGE // 2 // max(1, len(self._segments))
 
-    def plan(self, working_set: Mapping[str, Words]) -> Merge:
+    def plan(self, hint: Hint) -> Merge:
         """Hot pages have the first call on the credit, since a resume needs all their packs at once."""
         numbers, maps = self._pages.numbers, self._maps
-        hot = {name: inside(working_set.get(name, ()), page_map.size) for name, page_map in maps.items()}
+        hot = {name: inside(hint.pages.get(name, ()), page_map.size) for name, page_map in maps.items()}
         hot_locations = {name: maps[name].locate(some) for name, some in hot.items()}
         all_hot = distinct(joined(hot_locations.values()))
-        gathered = self._choose(self._count([all_hot]), _FEW_HOT_PAGES)
+        # A page that a bundle holds costs a resume nothing where it is.
+        self._pages.bundles.use(hint.bundles)
+        gathered = self._choose(self._count([self._pages.unbundled(all_hot)]), _FEW_HOT_PAGES)
         counts = self._count(chain((segment for *_, segment in self._scan()), self._windows.values()))
         emptied = self._choose(counts, _SMALL_PACK_PAGES)
 
