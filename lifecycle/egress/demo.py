@@ -48,7 +48,9 @@ class EgressDemo:
 
         authority = Authority.generate()
         site = ThreadingHTTPServer(("127.0.0.1", 0), Echo)
-        site.socket = authority.context(_HOST).wrap_socket(site.socket, server_side=True)
+        context = authority.context(_HOST)
+        context.set_alpn_protocols(["http/1.1"])
+        site.socket = context.wrap_socket(site.socket, server_side=True)
         resolver = socketserver.UDPServer(("127.0.0.1", 0), _AnswerLoopback)
         for server in (site, resolver):
             self._running.enter_context(server)

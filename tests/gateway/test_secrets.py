@@ -1,10 +1,12 @@
 """The secret routes, on both credential stores. AWS Secrets Manager is moto's server on loopback."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from lifecycle.egress import secrets
+from lifecycle.egress import secrets, threads
 from tests.gateway.rig import injecting
 
 RULES = injecting("api.test", "${e2b.secrets.token}")
@@ -12,6 +14,8 @@ RULES = injecting("api.test", "${e2b.secrets.token}")
 
 @pytest.fixture
 def aws(world, monkeypatch):
+    # A thread stays in the namespace where it began, and earlier tests have begun some outside the node's.
+    monkeypatch.setattr(threads, "_THREADS", pool := ThreadPoolExecutor(4))
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     world.node.call(server.start)
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
@@ -25,6 +29,7 @@ def aws(world, monkeypatch):
     for left in call("list_secrets")["SecretList"]:
         call("delete_secret", SecretId=left["ARN"], ForceDeleteWithoutRecovery=True)
     server.stop()
+    pool.shutdown(wait=False)
 
 
 @pytest.mark.parametrize("vault", ["records", pytest.param("aws", marks=pytest.mark.slow)])

@@ -88,7 +88,14 @@ def test_a_snapshot_never_resumed_prefetches_what_was_written_last(bucket, s3_pr
 def test_a_mount_ends_soon_and_says_why_while_the_bucket_is_down(bucket, s3_proxy, commands, tmp_path):
     save(bucket, "vm", {"mem": DATA[:MIB]})
     mount = commands.start(
-        bucket.location, "mount", "vm", tmp_path / "at", "--deadline", 3600, SNAPSTORE_S3_PATIENCE="3600"
+        bucket.location,
+        "mount",
+        "vm",
+        tmp_path / "at",
+        "--no-fill",
+        "--deadline",
+        3600,
+        SNAPSTORE_S3_PATIENCE="3600",
     )
     s3_proxy.take()
     s3_proxy.inject("503", times=None)

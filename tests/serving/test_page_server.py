@@ -412,7 +412,7 @@ def test_e2fsck_passes_on_an_ext4_disk_saved_through_the_mount(store, server, tm
 def test_a_read_outlasts_a_stall_a_503_and_a_short_body(bucket, s3_proxy, tmp_path):
     data = noise(4 * MIB)
     save(bucket, "vm", {"mem": data})
-    with PageServer(bucket.location, tmp_path / "server") as server, server.attach("vm") as view:
+    with PageServer(bucket.location, tmp_path / "server") as server, server.attach("vm", fill=False) as view:
         view.wait_prefetched()
         s3_proxy.take()
         for kind in ("stall", "503", "short-body"):
@@ -428,7 +428,7 @@ def test_a_page_that_cannot_be_fetched_is_eio_until_the_bucket_is_back(bucket, s
     save(bucket, "vm", {"disk": data})
     with (
         PageServer(bucket.location, tmp_path / "server", deadline_s=1.5) as server,
-        server.attach("vm", writable=["disk"]) as view,
+        server.attach("vm", writable=["disk"], fill=False) as view,
     ):
         view.wait_prefetched()
         write(view.path("disk"), 0, b"\1" * PAGE)
@@ -454,7 +454,7 @@ def test_part_of_a_page_is_written_over_bytes_that_are_not_yet_fetched(bucket, t
     save(bucket, "vm", {"disk": expected})
     with (
         PageServer(bucket.location, tmp_path / "server") as server,
-        server.attach("vm", writable=["disk"]) as view,
+        server.attach("vm", writable=["disk"], fill=False) as view,
     ):
         for offset, length in ((100, 7), (MIB - 3, 9), (2 * MIB + 512, 200_000)):
             expected[offset : offset + length] = b"w" * length

@@ -130,7 +130,7 @@ def test_a_copy_that_fails_once_with_eagain_is_retried_without_an_event(store, s
 def test_a_fault_outlasts_a_stall_a_503_and_a_short_body(bucket, s3_proxy, serve, path):
     data = noise(SIZE)
     save(bucket, "vm", {"mem": data})
-    serve(bucket)
+    serve(bucket, "--no-fill")
     with Client(path, SIZE) as client:
         assert client.read(0, PAGE) == data[:PAGE]
         s3_proxy.take()
@@ -147,7 +147,7 @@ def test_a_page_that_cannot_be_fetched_kills_its_vm_alone_and_says_why(bucket, s
     save(bucket, "vm", {"mem": data})
     with bucket.open("vm") as snapshot:
         snapshot.save_working_set({"mem": range(512)})
-    server = serve(bucket, "--deadline", 3)
+    server = serve(bucket, "--no-fill", "--deadline", 3)
     with Client(path, SIZE) as starved, Client(path, SIZE) as other:
         eventually(other.resident)
         s3_proxy.inject(fault, method="GET", times=None, seconds=30)

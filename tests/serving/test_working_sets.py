@@ -52,7 +52,7 @@ def test_what_a_mounted_vm_touched_is_prefetched_for_its_child(bucket, s3_proxy,
 
     save_diff(bucket, "vm", SIZE, {1: data[:PAGE]}, keep=["disk"])
     with PageServer(bucket.location, tmp_path / "two", cache=tmp_path / "empty", deadline_s=5) as server:
-        view = server.attach("vm", writable=["disk"], record_s=0)
+        view = server.attach("vm", writable=["disk"], record_s=0, fill=False)
         view.wait_prefetched()
         s3_proxy.inject("403", method="GET", times=None)
         assert (touch(view.path("mem"), HOT), touch(view.path("disk"), [77])) == (expected, disk)

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -203,6 +204,8 @@ def main(arguments: list[str]) -> None:
         "--preload", action="store_true", help="start a Python context and its libraries first"
     )
     options = parser.parse_args(arguments)
+    # If it was started with SIGINT ignored, its kernels would inherit that, and bash could not be interrupted.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     contexts = Contexts(options.environment_file)
     if options.preload:
         # The port opens only once the slow imports are done, so that a template's snapshot holds them.
