@@ -8,7 +8,7 @@ from snapstore.kernel.buffers import allocate, ffi, uncleared
 from snapstore.limits import PAGE
 
 _LEAST_PAGES = 64
-_spares: dict[int, deque[Any]] = {pages: deque(maxlen=CORES + 4) for pages in (256, 512)}
+_spares: dict[int, deque[Any]] = {pages: deque(maxlen=CORES + 4) for pages in (512, 1024)}
 
 
 def page_buffer(count: int) -> memoryview:

@@ -18,7 +18,7 @@ from snapstore.kernel.recycling import page_buffer
 from snapstore.limits import ID_BYTES, MIB, PACK_SLOTS, PAGE
 from snapstore.local.cache import Cache
 
-_JOB_PAGES = 256
+_JOB_PAGES = 512
 _JOBS_AHEAD = 2 * CORES + 2
 _PACK_BYTES = 12 * MIB
 """A pack ends early once it passes this, so that pages that do not compress need no more memory."""

@@ -22,7 +22,7 @@ from snapstore.save.changes import Stamp
 from snapstore.settings import expand
 from snapstore.sparse import data_ranges
 
-BATCH_PAGES = 512
+BATCH_PAGES = 1024
 
 Batch = tuple[Words, Bytes]
 """Rising page numbers, and those pages end to end."""

@@ -44,7 +44,7 @@ class MemoryServer:
         self._source = Source(snapshot, IMAGE, deadline_s)
         if not self._source.size or self._source.size % PAGE:
             raise InvalidInput(f"the image {IMAGE} has {self._source.size} bytes, so it is no guest's memory")
-        self._working_set = WorkingSet(snapshot, images=[IMAGE], fill=fill)
+        self._working_set = WorkingSet(snapshot, images=[IMAGE], fill=fill, will_record=record_s > 0)
         self._path = Path(path)
         self._listener = sockets.listen(path)
         self._slots = threading.BoundedSemaphore(MAX_VMS)

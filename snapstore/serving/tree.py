@@ -73,7 +73,7 @@ class Tree:
         prefetch: bool = True,
         fill: bool = True,
     ) -> dict[str, Any]:
-        shared = self._acquire(rev, prefetch, fill)
+        shared = self._acquire(rev, prefetch, fill, record_s > 0)
         writable = list(shared.files) if writable is True else writable
         name = os.urandom(8).hex()
         try:
@@ -205,14 +205,14 @@ class Tree:
             if isinstance(file, File):
                 file.close()
 
-    def _acquire(self, rev: str, prefetch: bool, fill: bool) -> _Shared:
+    def _acquire(self, rev: str, prefetch: bool, fill: bool, will_record: bool) -> _Shared:
         with self._lock:
             if (shared := self._shared.get(rev)) is not None:
                 shared.views += 1
                 return shared
         snapshot = self._store.open(rev, expect="working set" if prefetch else "pages")
         try:
-            working_set = WorkingSet(snapshot, fill=fill)
+            working_set = WorkingSet(snapshot, fill=fill, will_record=will_record)
             opened = _Shared(snapshot, working_set, Arrivals(working_set))
             opened.files = {image: self._file(opened, image, None) for image in working_set.touches}
         except BaseException:

@@ -57,12 +57,18 @@ class WorkingSet:
     """The hint of one open snapshot. It is only a hint, so failures are logged and never raised."""
 
     def __init__(
-        self, snapshot: "Snapshot", *, images: Collection[str] | None = None, fill: bool = True
+        self,
+        snapshot: "Snapshot",
+        *,
+        images: Collection[str] | None = None,
+        fill: bool = True,
+        will_record: bool = True,
     ) -> None:
         """It prefetches for `images`, or for all. With `fill`, the rest of them follows behind the faults."""
         from snapstore.read.fill import Fill
 
         self._snapshot = snapshot
+        self._on_trial = _ON_TRIAL if will_record else 0
         self._pages = {name: page_count(image.size) for name, image in snapshot._view.manifest.images.items()}
         self._images = [name for name in self._pages if images is None or name in images]
         self.touches = {name: Touches() for name in self._images}
@@ -117,7 +123,7 @@ class WorkingSet:
             self._fill.close()
 
     def _fetch(self, hint: dict[str, Words], place: Callable[[Runs], None]) -> None:
-        share = min(1 - _ON_TRIAL, _PLACED_PAGES / max(sum(map(len, hint.values())), 1))
+        share = min(1 - self._on_trial, _PLACED_PAGES / max(sum(map(len, hint.values())), 1))
         awaited: dict[str, set[int]] = {}
         announcing = threading.Lock()
 

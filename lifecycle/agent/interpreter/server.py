@@ -204,7 +204,7 @@ def main(arguments: list[str]) -> None:
         "--preload", action="store_true", help="start a Python context and its libraries first"
     )
     options = parser.parse_args(arguments)
-    # If it was started with SIGINT ignored, its kernels would inherit that, and bash could not be interrupted.
+    # Kernels would inherit an ignored SIGINT, and bash could then not be interrupted.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     contexts = Contexts(options.environment_file)
     if options.preload:
