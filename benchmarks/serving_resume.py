@@ -68,6 +68,7 @@ class Far:
             with Store(self.url) as opened:
                 opened.save("other", {"empty": folder / "empty"})
         os.sync()
+        time.sleep(5)  # The S3 server is still busy with the upload.
 
     @contextlib.contextmanager
     def near(self) -> Iterator[None]:
@@ -219,7 +220,15 @@ def without_a_tenth(trace: Path, out: Path, *, scattered: bool) -> Path:
 def cold_resumes(table: Table, folder: Path) -> None:
     guest = stage("shallow")
     with far_bucket(folder) as far:
-        peer, ours = far.download(guest), median(partial(far.resume, guest))
+        peer = far.download(guest)
+        # Calm and stalled runs take turns, so that a drift of the machine falls on both.
+        stall = partial(far.proxy.stall, 20)
+        pairs = [(far.resume(guest), far.resume(guest, before=partial(stall, seed=n))) for n in range(15)]
+        calm, stalled = (
+            Timed(statistics.mean(it.taken_s for it in runs), runs[0].traffic)
+            for runs in zip(*pairs, strict=True)
+        )
+        ours = median(iter(first for first, _ in pairs).__next__, len(pairs))
         _faster(table, "Cold resume through a mount; peer: downloading `zstd -3` images", ours, peer, 8)
         _faster(
             table,
@@ -233,9 +242,9 @@ def cold_resumes(table: Table, folder: Path) -> None:
             median(partial(far.mount_command, guest)),
             peer,
         )
-        stalled = [far.resume(guest, before=partial(far.proxy.stall, 20, seed=seed)) for seed in range(10)]
-        mean = Timed(statistics.mean(timed.taken_s for timed in stalled), stalled[0].traffic)
-        _within(table, "With 1 request in 20 stalled for 1 s, mean of 10; peer: no stalls", mean, ours, 1.5)
+        _within(
+            table, "With 1 request in 20 stalled for 1 s; peer: no stalls; means of 15", stalled, calm, 1.5
+        )
         for scattered, which in ((False, "the last tenth"), (True, "a random tenth")):
             far.set_working_set(
                 guest, without_a_tenth(guest.folder / "recorded", folder / "trace", scattered=scattered)
@@ -326,8 +335,15 @@ def locality_bytes(table: Table, folder: Path) -> None:
 
 def round_trips(table: Table, folder: Path) -> None:
     with far_bucket(folder) as far:
-        for rev, depth in (("shallow", 1), ("deep", CHECKPOINTS)):
-            with PageServer(far.url, folder / "server", cache=folder / rev) as server:
+        cases = (
+            ("shallow", "1"),
+            ("deep", f"{CHECKPOINTS}, never resumed there"),
+            ("deep", str(CHECKPOINTS)),
+        )
+        for number, (rev, depth) in enumerate(cases):
+            if number == 2:
+                far.set_working_set(stage(rev), stage(rev).folder / "recorded")
+            with PageServer(far.url, folder / "server", cache=folder / f"cache{number}") as server:
                 far.proxy.take()
                 with open(
                     server.attach(rev, prefetch=False, record_s=0).path("mem"), "rb", buffering=0

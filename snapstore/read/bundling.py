@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from snapstore.errors import Damaged
 from snapstore.formats import names
@@ -38,10 +38,14 @@ _PART_BYTES = MIB
 _MOST_PARTS = 64
 
 
-def is_scattered(pages: Pages, locations: Words) -> bool:
-    """Say whether fetching these pages from their packs costs much more than their own bytes."""
+def is_scattered(pages: Pages, locations: Words, *, beside_bundle: bool) -> bool:
+    """Say whether fetching these pages from their packs costs much more than their own bytes.
+
+    Beside a bundle more is tolerated: it overlaps that transfer, and a guest that is often resumed would
+    otherwise store its hot pages again each time.
+    """
     excess_bytes = _REQUEST_BYTES * len(packs_of(locations))  # Each pack's table is a request too.
-    tolerated_bytes = max(_TOLERATED_BYTES, len(locations) * PAGE // 16)
+    tolerated_bytes = max(_TOLERATED_BYTES * (3 if beside_bundle else 1), len(locations) * PAGE // 16)
     if excess_bytes <= tolerated_bytes:
         pool: Pool | None = "transfer" if pages.store.remote else None
         for span in pages.spans(locations[:], locations[:], pool, as_if_remote=True):
@@ -70,7 +74,7 @@ def bundle(
         if held and 2 * sum(location in missing for location in held) >= len(held):
             kept.append((old.named, held))
     full = sum(len(held) == MAX_BUNDLE_PAGES for _, held in kept) == MOST_BUNDLES
-    if full or not is_scattered(pages, _without(hot, kept)):
+    if full or not is_scattered(pages, _without(hot, kept), beside_bundle=bool(kept)):
         return [named for named, _ in kept]
     del kept[MOST_BUNDLES - 1 :]
     new = _write(view, _without(hot, kept)[:MAX_BUNDLE_PAGES], _outlines(view, [named for named, _ in kept]))
@@ -149,13 +153,16 @@ def _write(view: View, originals: Words, outlines: Mapping[str, bytes]) -> Bundl
     node.backend.put(name, [index, *frames])
     if node.object_cache:
         node.object_cache.write(name, [index, *frames])
-    return BundleName(name, _part_ends(list(accumulate(map(len, frames), initial=len(index)))))
+    roots = set(joined(view.map(image).root for image in view.manifest.images))
+    map_frames = -(-len(list(takewhile(roots.__contains__, originals))) // FRAME_PAGES)
+    return BundleName(name, _part_ends(list(accumulate(map(len, frames), initial=len(index))), map_frames))
 
 
-def _part_ends(offsets: Sequence[int]) -> tuple[int, ...]:
-    """The first parts are short, so that the VM can start while the rest is on its way."""
+def _part_ends(offsets: Sequence[int], map_frames: int) -> tuple[int, ...]:
+    """The first part has all the maps. The next are short, so that the VM can start early."""
     ends, step = [offsets[0]], _FIRST_PART_BYTES
     while ends[-1] < offsets[-1]:
-        ends.append(offsets[min(bisect_left(offsets, ends[-1] + step), len(offsets) - 1)])
+        frames = max(map_frames, bisect_left(offsets, ends[-1] + step))
+        ends.append(offsets[min(frames, len(offsets) - 1)])
         step = min(step * 3 // 2, max(_PART_BYTES, offsets[-1] // _MOST_PARTS))
     return tuple(ends)

@@ -35,12 +35,10 @@ class HeadStart:
         self.lacks_own_hint = False
 
     def after_resolving(self, snapshot: str) -> None:
-        if self._with_hint:
-            self._own = self._node.objects.start(partial(read_hint, self._node, snapshot))
+        self._own = self._node.objects.start(partial(read_hint, self._node, snapshot))
 
     def after_reading(self, chain: Sequence[Manifest]) -> None:
-        if self._with_hint:
-            self._pages.bundles.settled.clear()
+        self._pages.bundles.settled.clear()
         self._thread = threading.Thread(target=self._run, args=(chain,), name="head-start", daemon=True)
         self._thread.start()
 
@@ -75,7 +73,7 @@ class HeadStart:
                 if self.lacks_own_hint:
                     hint = first_hint(self._node, ancestors)
                     self._fetch_bundles(hint)
-                self._hint = hint
+                self._hint = hint if self._with_hint else None
                 bundles.use(hint.bundles if hint else ())
                 if ancestors:
                     self._follow(
@@ -86,7 +84,8 @@ class HeadStart:
             bundles.settled.set()
 
     def _fetch_bundles(self, hint: Hint | None) -> None:
-        bundles = self._pages.bundles.named(hint.bundles) if hint else []
+        """Without `with_hint`, only their first parts are fetched, for the maps and outlines in them."""
+        bundles = self._pages.bundles.named(hint.bundles) if hint and self._with_hint else []
         parts = iter(in_turn([(bundle, part) for bundle in bundles for part in range(bundle.part_count)]))
 
         def bring() -> None:

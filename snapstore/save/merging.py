@@ -25,7 +25,7 @@ from snapstore.read.packs import WouldWait
 from snapstore.read.pages import Pages
 
 EVERY_DEPTH = 8
-EARNED_SHARE = 0.27
+EARNED_SHARE = 0.22
 MOST_CREDIT_BYTES = 16 * MIB
 _SMALL_PACK_PAGES = 2048
 """A fuller pack is worth its requests. Leaving it alone keeps forks sharing their template's pages."""
