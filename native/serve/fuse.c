@@ -17,9 +17,7 @@
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-enum { FOREVER_S = 10000000, MOST_BACKGROUND = 65535 };
-/* A step is several requests long, so that the threads that answer those begin steps of their own meanwhile. */
-enum { SCAN_BYTES = 64 << 10, STEP_BYTES = 1 << 20, AHEAD_BYTES = 6 << 20, MOST_DECODERS = 4 };
+enum { FOREVER_S = 10000000, MOST_BACKGROUND = 65535, SCAN_BYTES = 64 << 10, AHEAD_BYTES = 1 << 20 };
 
 /* One open of a file. */
 typedef struct {
@@ -108,11 +106,9 @@ static void decode_ahead(handle *open, uint64_t offset, size_t size) {
     uint64_t end = offset + size, before = atomic_exchange(&open->read_until, end);
     if (size < SCAN_BYTES || !before || offset > before + AHEAD_BYTES || offset + AHEAD_BYTES < before) return;
     uint64_t from = open->decoded_until, start = from >= end && from <= end + 2 * AHEAD_BYTES ? from : end;
-    static atomic_int decoders;
-    if (start >= end + AHEAD_BYTES) return;
-    if (decoders++ < MOST_DECODERS && atomic_compare_exchange_strong(&open->decoded_until, &from, start + STEP_BYTES))
-        ps_image_read(open->file->image, start / PS_PAGE, STEP_BYTES / PS_PAGE, NULL);
-    decoders--;
+    uint64_t stop = start + 2 * size;
+    if (start < end + AHEAD_BYTES && atomic_compare_exchange_strong(&open->decoded_until, &from, stop))
+        ps_image_read(open->file->image, start / PS_PAGE, 2 * size / PS_PAGE, NULL);
 }
 
 static void on_read(lf_request *kernel, uint64_t inode, size_t size, off_t offset, lf_file *info) {

@@ -31,6 +31,7 @@ from snapstore.read.view import View
 _REQUEST_BYTES = 96 * KIB
 """A request costs about as much time as fetching this much more."""
 _TOLERATED_BYTES = 2 * MIB
+_CHECKPOINTS_BETWEEN = 32
 _MOST_MAP_PAGES = 1024
 _BATCH_PAGES = 1024
 _FIRST_PART_BYTES = 96 * KIB
@@ -38,14 +39,10 @@ _PART_BYTES = MIB
 _MOST_PARTS = 64
 
 
-def is_scattered(pages: Pages, locations: Words, *, beside_bundle: bool) -> bool:
-    """Say whether fetching these pages from their packs costs much more than their own bytes.
-
-    Beside a bundle more is tolerated: it overlaps that transfer, and a guest that is often resumed would
-    otherwise store its hot pages again each time.
-    """
+def is_scattered(pages: Pages, locations: Words) -> bool:
+    """Say whether fetching these pages from their packs costs much more than their own bytes."""
     excess_bytes = _REQUEST_BYTES * len(packs_of(locations))  # Each pack's table is a request too.
-    tolerated_bytes = max(_TOLERATED_BYTES * (3 if beside_bundle else 1), len(locations) * PAGE // 16)
+    tolerated_bytes = max(_TOLERATED_BYTES, len(locations) * PAGE // 16)
     if excess_bytes <= tolerated_bytes:
         pool: Pool | None = "transfer" if pages.store.remote else None
         for span in pages.spans(locations[:], locations[:], pool, as_if_remote=True):
@@ -69,16 +66,26 @@ def bundle(
     pages = view.pages
     hot = _hot_locations(pages, {name: view.map(name) for name in view.manifest.images}, touched)
     kept, missing = [], dict.fromkeys(hot)
-    for old in pages.bundles.use(inherited):
+    for old in (usable := pages.bundles.use(inherited)):
         held = opened[0].originals if (opened := old.open()) else words()
         if held and 2 * sum(location in missing for location in held) >= len(held):
             kept.append((old.named, held))
+    if kept and _is_recent(view, usable[-1].named):
+        return [old.named for old in usable]
     full = sum(len(held) == MAX_BUNDLE_PAGES for _, held in kept) == MOST_BUNDLES
-    if full or not is_scattered(pages, _without(hot, kept), beside_bundle=bool(kept)):
+    if full or not is_scattered(pages, _without(hot, kept)):
         return [named for named, _ in kept]
     del kept[MOST_BUNDLES - 1 :]
     new = _write(view, _without(hot, kept)[:MAX_BUNDLE_PAGES], _outlines(view, [named for named, _ in kept]))
     return [*(named for named, _ in kept), new]
+
+
+def _is_recent(view: View, named: BundleName) -> bool:
+    """A guest that is often resumed would otherwise store its hot pages again after every few checkpoints."""
+    with suppress(Damaged):
+        written_at = view.node.snapshots.link(str(names.id_in(named.name))).depth
+        return 0 < view.manifest.link.depth - written_at < _CHECKPOINTS_BETWEEN
+    return False
 
 
 def _without(locations: Words, bundles: Sequence[tuple[BundleName, Words]]) -> Words:

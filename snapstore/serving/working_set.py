@@ -171,8 +171,7 @@ class WorkingSet:
             return False
         pages = self._snapshot._view.pages
         locations = self._locations({name: distinct(some) for name, some in hint.items()})
-        rest = pages.unbundled(locations)
-        return is_scattered(pages, rest, beside_bundle=len(rest) < len(locations))
+        return is_scattered(pages, pages.unbundled(locations))
 
     def _load(self) -> dict[str, Words]:
         with self._loading:

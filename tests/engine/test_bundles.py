@@ -68,6 +68,16 @@ def test_a_child_uses_its_ancestors_bundle_but_never_for_a_page_that_changed(buc
     assert len(stored(bucket, names.BUNDLES)) == 1
 
 
+def test_a_guest_that_is_often_resumed_gets_another_bundle_only_now_and_then(bucket):
+    store, counts = resumed(bucket), []
+    for step in range(32):
+        bucket.save_diff(store, "main", len(CONTENT), {0: page(step)})
+        if step in (3, 30, 31):
+            resumed(bucket, hot=[*HOT, *range(5, 640, 11)])
+            counts.append(len(stored(bucket, names.BUNDLES)))
+    assert counts == [1, 1, 2]
+
+
 def test_pages_that_lie_together_get_no_bundle(site):
     resumed(site, hot=range(100, 300))
     assert stored(site, names.BUNDLES) == []
