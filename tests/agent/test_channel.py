@@ -164,6 +164,7 @@ def test_streams_are_limited_but_the_service_still_gets_through(agent, tmp_path)
     asyncio.run(scenario())
 
 
+@pytest.mark.slow
 def test_a_restarted_agent_fails_open_requests_and_gets_its_settings_again(tmp_path):
     async def scenario():
         channel = Channel(tmp_path / "agent.sock")
@@ -212,6 +213,7 @@ def test_a_socket_path_may_be_longer_than_a_socket_address(tmp_path):
         assert asyncio.run(scenario()).stdout.startswith(hashlib.sha256().hexdigest().encode())
 
 
+@pytest.mark.slow
 def test_requests_leave_nothing_behind_and_an_idle_agent_never_wakes(tmp_path):
     def wakeups():
         return [line for line in (proc / "status").read_text().splitlines() if "ctxt" in line]

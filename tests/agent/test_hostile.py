@@ -71,6 +71,7 @@ BREACHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BREACHES)
 def test_an_agent_that_breaks_the_protocol_is_cut_off_and_its_neighbour_is_not(agent, tmp_path, name):
     answer, complaint = BREACHES[name]

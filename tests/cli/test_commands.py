@@ -161,6 +161,7 @@ def test_verify_names_damage_and_repair_says_what_is_lost(sh):
     assert sh.restored("vm") == A
 
 
+@pytest.mark.slow
 def test_encryption_and_copy(sh):
     Path("key").write_text("a pass phrase\n")
     Path("other").write_text("another\n")

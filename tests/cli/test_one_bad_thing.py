@@ -67,6 +67,7 @@ def test_foreign_files_are_ignored_mentioned_and_left(sh, content):
     assert all(path.exists() for path in left if path.parts[0] == "store")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -94,6 +95,7 @@ def flip(path):
     path.write_bytes(stored)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way_out", ["repair", "delete vm"])
 @pytest.mark.parametrize("damaged", ["entry", "entry of the first release", "data/*", "packs/*"])
 def test_a_damaged_staged_snapshot_stops_only_its_branch(sh, damaged, way_out):

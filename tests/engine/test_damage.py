@@ -21,6 +21,7 @@ def only(objects, prefix):
     return name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [None, "ab" * 32])
 def test_a_flipped_bit_in_any_stored_file(tmp_path, key):
     (image := tmp_path / "image").write_bytes(CONTENT)
@@ -193,6 +194,7 @@ def test_the_cache_stays_within_its_size(bucket):
     assert (cache / "not-ours").read_bytes() == b"keep"
 
 
+@pytest.mark.slow
 def test_encryption_hides_pages_labels_and_records(tmp_path):
     secret = b"a secret that repeats. " * 20
     (image := tmp_path / "image").write_bytes(os.urandom(2000) + secret + os.urandom(2000))

@@ -3,10 +3,13 @@
 import random
 from contextlib import closing
 
+import pytest
+
 from snapstore.local.cache import Cache
 from snapstore.local.index import Index
 
 
+@pytest.mark.slow
 def test_it_finds_the_newest_place_of_each_id_in_few_files(tmp_path):
     chance, cache, model = random.Random(1), Cache(str(tmp_path), "store-00", 1 << 30), {}
     for _ in range(120):

@@ -79,6 +79,7 @@ def test_staging_goes_on_while_the_store_is_down(bucket):
     assert bucket.restored("main") == patched(STATES[1], {0: page("offline")})
 
 
+@pytest.mark.slow
 def test_a_flush_that_dies_at_any_request_can_be_run_again(bucket):
     for survived in range(200):
         store = bucket.hooked(f"n{survived}")

@@ -9,6 +9,7 @@ from snapstore.errors import Unavailable, Unsupported
 from tests.gateway.rig import ask, eventually
 
 
+@pytest.mark.slow
 def test_each_decision_is_a_line_that_any_node_reads(rig, make_rig):
     client = rig.client(allowOut=["allowed.test"])
     client.https("allowed.test", "/a?password=1")

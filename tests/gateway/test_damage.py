@@ -72,6 +72,7 @@ def test_a_damaged_secret_blocks_no_other_and_can_be_replaced(rig):
     assert client.https("api.test").status == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut_short", [False, True])
 def test_a_damaged_question_is_asked_again(rig, tmp_path, cut_short):
     client = rig.client(egressRules=[{"action": "ask", "hosts": ["api.test"]}])

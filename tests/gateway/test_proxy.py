@@ -209,6 +209,7 @@ def test_a_wrong_policy_file_leaves_the_old_policy(rig, caplog):
     assert (client.https("allowed.test").status, client.https("forbidden.test").status) == (200, 403)
 
 
+@pytest.mark.slow
 def test_closed_links_leave_no_descriptor(rig):
     def use():
         client = rig.client(allowOut=["allowed.test"])

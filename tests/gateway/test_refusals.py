@@ -145,6 +145,7 @@ HOST = b"Host: allowed.test\r\n"
 POST = b"POST / HTTP/1.1\r\n" + HOST
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "raw",
     [

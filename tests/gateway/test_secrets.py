@@ -94,6 +94,7 @@ def test_pages(rig):
     assert sorted(names) == [f"s{number}" for number in range(5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

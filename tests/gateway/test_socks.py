@@ -11,6 +11,7 @@ LOGIN = {"username": "user", "password": "open sesame"}
 PLAIN = {"address": f"{FORBIDDEN}:{SOCKS_PORT}", **LOGIN}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 def test_what_is_allowed_leaves_through_the_proxy(rig, world, tls):
     secured = {"enabled": True, "caCert": world.authority.certificate_pem}

@@ -32,6 +32,7 @@ while held_mib() > start + 16:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps freed memory this way")
 def test_freed_memory_goes_back_to_the_kernel():
     subprocess.run([sys.executable, "-c", CHURN], check=True, timeout=30)
