@@ -10,11 +10,12 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 from snapstore import accounts
 from snapstore.backends.protocol import Bytes
 from snapstore.formats.fields import is_hex
+from snapstore.local.locks import locked
 
 INDEX = "ids"
 """The first release keeps another kind of index in `index`, which is evicted like any unused entry."""
@@ -113,15 +114,8 @@ class Cache:
     def _path(self, name: str) -> str:
         return f"{self.folder}/{name.replace('/', '-')}"
 
-    @contextmanager
-    def _usage(self) -> Iterator[int]:
-        fd = accounts.create(f"{self._root}/{_USAGE}", os.O_RDWR, 0o600)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            yield fd
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)
-            os.close(fd)
+    def _usage(self) -> AbstractContextManager[int]:
+        return locked(accounts.create(f"{self._root}/{_USAGE}", os.O_RDWR, 0o600), fcntl.LOCK_EX)
 
     def _evict(self) -> int:
         entries = sorted(self._entries())

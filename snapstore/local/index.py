@@ -9,8 +9,8 @@ import fcntl
 import mmap
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 
 import xxhash
 
@@ -18,6 +18,7 @@ from snapstore import accounts
 from snapstore.kernel.buffers import Bytes
 from snapstore.kernel.index import KEY_BYTES, VALUE_BYTES, entries_of, find, merge
 from snapstore.local.cache import INDEX, Cache
+from snapstore.local.locks import locked
 
 _ALWAYS_MERGED_BYTES = 64 << 10
 _MOST_RUN_BYTES = 256 << 20
@@ -113,12 +114,5 @@ class Index:
             else:
                 os.unlink(f"{self._folder}/{name}")
 
-    @contextmanager
-    def _locked(self, mode: int) -> Iterator[None]:
-        fd = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(fd, mode)
-            yield
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)
-            os.close(fd)
+    def _locked(self, mode: int) -> AbstractContextManager[int]:
+        return locked(os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY), mode)

@@ -10,8 +10,8 @@ An empty file in the folder is named after a hash of the branch, so that a damag
 import fcntl
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import xxhash
@@ -23,6 +23,7 @@ from snapstore.errors import Damaged, Denied, NotAStore, SnapstoreError
 from snapstore.formats import fields, names
 from snapstore.formats.branch import Branch
 from snapstore.formats.snapshot import Manifest, decode_snapshot
+from snapstore.local.locks import locked
 
 _ENTRY = "entry"
 _NO_PARENT = "none"
@@ -86,16 +87,6 @@ def _is_lock(name: str) -> bool:
 def _is_folder(name: str) -> bool:
     snapshot, _, parent = name.partition(".")
     return names.is_id(snapshot) and (parent == _NO_PARENT or names.is_id(parent))
-
-
-@contextmanager
-def _locked(fd: int, mode: int) -> Iterator[None]:
-    try:
-        fcntl.flock(fd, mode)
-        yield
-    finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)
-        os.close(fd)
 
 
 class Spool:
@@ -188,7 +179,7 @@ class Spool:
         try:
             make_folder(self.folder, 0o700)
             with ExitStack() as stack:
-                stack.enter_context(_locked(self._open_lock(name), fcntl.LOCK_EX))
+                stack.enter_context(locked(self._open_lock(name), fcntl.LOCK_EX))
                 return stack.pop_all()
         except OSError as error:
             raise describe(error, f"use the spool {self.folder}") from error
@@ -210,7 +201,7 @@ class Spool:
     def hold(self, snapshot: str, parent: str | None, stack: ExitStack) -> bool:
         """Keep a folder until `stack` closes. Return whether its snapshot is staged."""
         with suppress(FileNotFoundError):
-            stack.enter_context(_locked(os.open(self._path(snapshot, parent), os.O_RDONLY), fcntl.LOCK_SH))
+            stack.enter_context(locked(os.open(self._path(snapshot, parent), os.O_RDONLY), fcntl.LOCK_SH))
         return self._is_staged(snapshot, parent)
 
     def commit(self, staged: Staged) -> None:
@@ -243,7 +234,7 @@ class Spool:
                 with self.lock():
                     if self._is_staged(snapshot, parent):
                         continue
-                    stack.enter_context(_locked(os.open(path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB))
+                    stack.enter_context(locked(os.open(path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB))
                 if not self._is_staged(snapshot, parent):
                     import shutil
 

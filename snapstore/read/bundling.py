@@ -14,7 +14,6 @@ from snapstore.formats.hint import MOST_BUNDLES, BundleName
 from snapstore.host import Pool
 from snapstore.kernel.buffers import Words
 from snapstore.kernel.locations import (
-    PACK_SHIFT,
     count_up,
     groups,
     joined,
@@ -113,11 +112,7 @@ def _hot_locations(pages: Pages, maps: Mapping[str, Map], touched: Mapping[str, 
         moments += words((rank << 32) // len(ranks) for rank in ranks)
     keep_stored(locations, moments)
     sort(moments, locations)
-    # A staged page gets another location when it is flushed.
-    stored = {number for number in packs_of(map_pages + locations) if pages.source(number)[1] is pages.store}
-    return words(
-        location for location in dict.fromkeys(map_pages + locations) if location >> PACK_SHIFT in stored
-    )
+    return pages.unstaged(words(dict.fromkeys(map_pages + locations)))
 
 
 def _outlines(view: View, others: Sequence[BundleName]) -> dict[str, bytes]:

@@ -180,10 +180,15 @@ class Pages:
 
     def unbundled(self, locations: Words) -> Words:
         """Return those locations in the store of which no bundle has a copy."""
-        found = without(locations, self.reader.copies(locations))
-        staged = {number for number in packs_of(found) if self.source(number)[1] is not self.store}
+        return self.unstaged(without(locations, self.reader.copies(locations)))
+
+    def unstaged(self, locations: Words) -> Words:
+        """Leave out the locations in the spool: a staged page gets another when it is flushed."""
+        staged = {number for number in packs_of(locations) if self.source(number)[1] is not self.store}
         return (
-            words(location for location in found if location >> PACK_SHIFT not in staged) if staged else found
+            words(location for location in locations if location >> PACK_SHIFT not in staged)
+            if staged
+            else locations
         )
 
     def ids(self, locations: Words) -> bytes:
