@@ -4,6 +4,7 @@ The first byte picks the decoder. Whatever decodes is then used as the engine wo
 """
 
 import sys
+import zlib
 from contextlib import suppress
 from functools import partial
 
@@ -16,6 +17,7 @@ from snapstore.formats.config import Config
 from snapstore.formats.envelope import Sealer
 from snapstore.formats.frames import FrameCodec
 from snapstore.formats.hint import decode_hint
+from snapstore.formats.ledger import SUFFIX, Ledger
 from snapstore.formats.names import unquote
 from snapstore.formats.snapshot import Manifest, decode_snapshot
 from snapstore.formats.table import Table
@@ -69,6 +71,7 @@ DECODERS = {
     "branches": lambda body: Branch.decode(body).encode(),
     "collector": lambda body: State.decode(body).encode(b""),
     "catalogues": partial(Catalogue.decode, 0),
+    "ledger": lambda body: Ledger.decode(zlib.compress(body)).encode(),
     "config": Config.decode,
     "hints": decode_hint,
     "pins": decode_pin,
@@ -97,6 +100,8 @@ def seeds(store):
         name = str(path.relative_to(store))
         if (kind := name.split("/")[0]) in DECODERS and kind != "bundles":
             body = Sealer().open(name, path.read_bytes())
+            if name.endswith(SUFFIX):
+                kind, body = "ledger", zlib.decompress(body)
             yield bytes([list(DECODERS).index(kind)]) + body
             for named in decode_hint(body).bundles if kind == "hints" else ():
                 index = Sealer().open(named.name, (store / named.name).read_bytes()[: named.ends[0]])

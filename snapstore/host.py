@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
+    from snapstore.threads import ThreadPool
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -52,11 +52,14 @@ def abandon(jobs: Iterable[Job[Any]]) -> None:
 
 class Host:
     def __init__(self) -> None:
-        self._pools: dict[Pool, ThreadPoolExecutor] = {}
+        self._pools: dict[Pool, ThreadPool] = {}
         self._lock = threading.Lock()
 
     def random(self, count: int) -> bytes:
         return os.urandom(count)
+
+    def below(self, count: int) -> int:
+        return int.from_bytes(self.random(6), "little") % count
 
     def time(self) -> float:
         return round(time.time(), 3)
@@ -87,9 +90,9 @@ class Host:
     def submit(self, pool: Pool, function: Callable[..., _R], *arguments: Any) -> Job[_R]:
         with self._lock:
             if pool not in self._pools:
-                from concurrent.futures import ThreadPoolExecutor
+                from snapstore.threads import ThreadPool
 
-                self._pools[pool] = ThreadPoolExecutor(_THREADS[pool], f"snapstore-{pool}")
+                self._pools[pool] = ThreadPool(_THREADS[pool], f"snapstore-{pool}")
             return self._pools[pool].submit(function, *arguments)
 
     def map(

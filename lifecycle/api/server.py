@@ -16,15 +16,18 @@ from lifecycle.api.handling.peers import Peers
 from lifecycle.api.shutdown import CutShort
 from lifecycle.machine import Host
 from lifecycle.node.service import Service
-from lifecycle.node.threads import renew_default_executor
 from lifecycle.records.records import Records
 from lifecycle.settings import NodeSettings
+from snapstore.serving.linux import heap
 from snapstore.store import Store
+from snapstore.threads import ThreadPool
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 330
 """Longer than the SDK keeps a connection, so that none closes under a request."""
+THREADS = 512
+"""Each sandbox can have a call or two stuck in an outage, and the lease must still get a thread."""
 
 
 class _Server(uvicorn.Server):
@@ -45,7 +48,7 @@ async def serve(
 ) -> bool:
     """Returns after a signal, and says whether every sandbox was paused."""
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-    renew_default_executor(loop)
+    loop.set_default_executor(ThreadPool(THREADS, "node"))
     service = Service(store, host, settings, policy_file, records=records)
     node = service.node
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -76,6 +79,7 @@ async def serve(
     interrupted.cancel()
     starting.result()
     node.supervise()
+    heap.keep_tidy()
     serving = asyncio.create_task(server.serve([listener]))
     serving.add_done_callback(lambda _: stopping.set())
     log.info("serving at %s", settings.url, extra={"node": node.leases.node, "vmm": host.driver.name})

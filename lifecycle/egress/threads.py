@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+from snapstore.threads import ThreadPool
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_THREADS = ThreadPoolExecutor(16, thread_name_prefix="egress")
+_THREADS = ThreadPool(16, "egress")
 
 
 def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> asyncio.Future[_T]:

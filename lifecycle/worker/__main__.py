@@ -59,6 +59,7 @@ def main() -> None:
         logging.basicConfig(format="%(message)s", handlers=[_LogToNode(node)])
         logging.getLogger("snapstore").setLevel(log_level)
         store = Store(location, **options)
+        heap.keep_tidy()
         while descriptors := socket.recv_fds(node, 1, 1)[1]:
             threading.Thread(target=_answer, args=(store, Connection(descriptors[0])), daemon=True).start()
     # Calls may still be waiting on the store. Each is safe to cut off.

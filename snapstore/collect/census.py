@@ -1,4 +1,4 @@
-"""Finding every snapshot without listing the stubs of all that came before.
+"""Finding every snapshot without listing the stubs of all that came before, and the branches that changed.
 
 In format 2 a snapshot is in the last catalogue, or else its writer has named it: in an entry of the roster,
 or in the note of its pack. The next catalogue takes over from both.
@@ -13,6 +13,7 @@ from snapstore.errors import Damaged
 from snapstore.formats import names
 from snapstore.formats.collection import Marker, State
 from snapstore.refs.node import ConnectedNode
+from snapstore.refs.snapshots import UNREADABLE
 
 
 class Census:
@@ -26,9 +27,12 @@ class Census:
         self._reach = reach
         catalogue = node.handshake.catalogue(state)
         entries = node.snapshots.roster.entries() if state.format > 1 else []
+        notices = node.branches.notices.entries() if state.format > 1 else []
         self.objects = list_packs(node)
         self.pending = set(node.handshake.markers())
         self._spent = _finished(entries, self.pending)
+        self.notices = _finished_notices(notices, self.pending)
+        """Those whose change shows in the branch by now, or never will."""
         new = [pack for pack in self.objects.tables if names.is_joined(pack) and pack not in catalogue.packs]
         read = node.objects.each(self._note_of, new)
         notes = [note for note in read if isinstance(note, Marker)]
@@ -42,8 +46,17 @@ class Census:
             *(note.snapshot.id for note in notes if note.snapshot),
             *(node.snapshots.ids() if full or self.lists_stubs else ()),
         }
-        reach.load(found)
+        entered = {snapshot for snapshot, _ in entries}
+        reach.load(entered | found.difference(reach.unread))
         self.snapshots = {snapshot for snapshot in found if reach.writer(snapshot) is not None}
+        changed = {
+            *reach.saved_on(entered),
+            *(name for name, _ in notices),
+            *(it.branches[0] for it in notes),
+        }
+        is_blind = self.lists_stubs or any(reach.writer(snapshot) == UNREADABLE for snapshot in entered)
+        self.changed_branches = None if is_blind else changed
+        """Those that were written to since the catalogue. None if there is no telling which."""
 
     def _note_of(self, pack: str) -> Marker | Damaged | None:
         try:
@@ -55,11 +68,18 @@ class Census:
         """Remove those of finished writers. Until a catalogue names it, a snapshot needs its entry."""
         spent = [entry for entry in self._spent if catalogued or entry[0] not in self.snapshots]
         self._node.objects.each(lambda entry: self._node.snapshots.roster.remove(*entry), spent)
+        if catalogued:
+            self._node.objects.each(lambda entry: self._node.branches.notices.remove(*entry), self.notices)
 
 
 def _finished(entries: list[tuple[str, str]], pending: set[str]) -> list[tuple[str, str]]:
     """An entry's ticket is its writer's marker. Once that is gone, the snapshot is there or never will be."""
     return [(snapshot, ticket) for snapshot, ticket in entries if ticket not in pending]
+
+
+def _finished_notices(notices: list[tuple[str, str]], pending: set[str]) -> list[tuple[str, str]]:
+    """A notice comes before a change that takes up snapshots, and its ticket is that writer's marker."""
+    return [(branch, ticket) for branch, ticket in notices if ticket not in pending]
 
 
 def fence_quick_saves(node: ConnectedNode, notes: Iterable[Marker], reach: Reach) -> None:

@@ -3,17 +3,20 @@
 docs/engine.md says why each step is needed, and the simulation shows it by leaving them out.
 """
 
+from contextlib import suppress
 from itertools import count
 
 from snapstore.collect.census import Census
-from snapstore.collect.plan import Plan
+from snapstore.collect.plan import Plan, make_plan
 from snapstore.collect.rewrite import drop_strays, thin_all
 from snapstore.collect.rosters import clear_branch_entries, clear_record_entries, enrol_all
-from snapstore.collect.survey import live_branches, retained_by
+from snapstore.collect.survey import retained_by
 from snapstore.collect.writers import settle
-from snapstore.errors import Conflict, Damaged, InvalidInput
+from snapstore.errors import Conflict, Damaged, InvalidInput, NoSpace
 from snapstore.formats import names
 from snapstore.formats.collection import Catalogue, State
+from snapstore.formats.ledger import SUFFIX
+from snapstore.limits import KIB, MAX_OBJECT_BYTES
 from snapstore.refs.node import ConnectedNode
 from snapstore.results import Collected
 
@@ -30,7 +33,7 @@ def collect(node: ConnectedNode, *, dry_run: bool, patience_s: float, full: bool
         if full and state.format > 1:
             enrol_all(node)
     try:
-        plan = Plan(node, state, full=full)
+        plan = make_plan(node, state, full=full)
         done = _forecast(node, plan) if dry_run else _carry_out(node, plan, state, patience_s)
     except Damaged as error:
         if node.handshake.read()[0].catalogue != state.catalogue:
@@ -67,7 +70,8 @@ def _carry_out(node: ConnectedNode, plan: Plan, state: State, patience_s: float)
     done = Collected(False, 0, 0, 0, 0, 0)
     # An upgraded store needs one catalogue that names its snapshots, or each run would list all its stubs.
     outdated = state.format > 1 and state.catalogue and plan.census.lists_stubs
-    if plan.snapshots or plan.deleted or plan.thinned or state.condemned or state.condemned_packs or outdated:
+    has_garbage = plan.snapshots or plan.deleted or plan.thinned or state.condemned or state.condemned_packs
+    if has_garbage or outdated or plan.has_news():
         state, done = _Round(node, plan, state).run(patience_s)
     else:
         _clear_branch_entries(node, plan, state)
@@ -79,7 +83,7 @@ def _carry_out(node: ConnectedNode, plan: Plan, state: State, patience_s: float)
     stale = [
         name
         for name, _ in node.objects.listed(names.CATALOGUES)
-        if name != current and name[: len(newest)] <= newest
+        if name.removesuffix(SUFFIX) != current and name[: len(newest)] <= newest
     ]
     bundles = plan.unwanted_bundles()
     node.objects.each(node.backend.delete, [*stale, *plan.unwanted_hints(), *bundles])
@@ -89,7 +93,7 @@ def _carry_out(node: ConnectedNode, plan: Plan, state: State, patience_s: float)
 
 def _clear_branch_entries(node: ConnectedNode, plan: Plan, state: State) -> None:
     if state.format > 1:
-        clear_branch_entries(node, {(seen.name, seen.branch.ticket) for seen in plan.branches})
+        clear_branch_entries(node, plan.holders.entries())
 
 
 def _stub_doomed(node: ConnectedNode, state: State) -> None:
@@ -158,12 +162,12 @@ class _Round:
         """Mark all that is not condemned, since a new writer may build on any of it, and all that is held."""
         node, plan, reach = self._node, self._plan, self._plan.reach
         # Should someone have removed a branch's entry from the roster, what was saved on it is still safe.
-        also = reach.saved_on(plan.snapshots) if self._before.format > 1 else ()
-        branches = live_branches(node, full=plan.full, also=also)
-        retained = retained_by(node, (seen.branch.lines for seen in branches))
+        also = reach.saved_on(plan.snapshots) if self._before.format > 1 else set()
+        retained = plan.holders.look(census.changed_branches, also)
         held = retained | (node.pins.pinned()[0] & census.snapshots)
-        reach.load(held)
-        reach.keep((census.snapshots - plan.snapshots.keys()) | held, held)
+        wanted = plan.holders.walked | (held & census.snapshots)
+        reach.learn(wanted)
+        reach.keep((census.snapshots - plan.snapshots.keys()) | wanted, held)
         return held
 
     def _doom(
@@ -176,12 +180,13 @@ class _Round:
             if state.round != condemned.round:
                 raise Conflict(_OVERTAKEN)
             rescued = retained_by(node, ((line,) for line in state.rescued)) - held
-            reach.load(rescued)
+            reach.learn(rescued)
             reach.keep(rescued, rescued)
             held |= rescued
-            needed = reach.slots()
-            deleted = sorted(state.condemned_packs - needed.keys())
-            thinned = {pack: needed[pack] for pack in plan.thinned}
+            marked = reach.slots()
+            needed = marked.keys() | reach.unread_uses()
+            deleted = sorted(state.condemned_packs - needed)
+            thinned = {pack: marked[pack] for pack in plan.thinned}
             survivors = {pack: earlier.thinned(pack) for pack in census.objects.tables.keys() - deleted}
             usable = {pack: epoch for pack, epoch in survivors.items() if epoch is not None}
             name = f"{self._epoch:08x}{node.host.random(12).hex()}"
@@ -191,6 +196,8 @@ class _Round:
             )
             catalogue = Catalogue(self._epoch, usable | dict.fromkeys(thinned, self._epoch), snapshots)
             node.objects.put(names.CATALOGUES + name, catalogue.encode(), state.format)
+            if plan.keeps_ledger:
+                self._write_ledger(name)
             state = State(
                 epoch=self._epoch,
                 doomed=doomed,
@@ -208,3 +215,10 @@ class _Round:
                     break
                 node.objects.back_off(attempt, "the collector's state")
         return state, deleted, thinned
+
+    def _write_ledger(self, catalogue: str) -> None:
+        """Without it, the next run only takes longer."""
+        ledger = self._plan.ledger()
+        if ledger.snapshots and len(body := ledger.encode()) < MAX_OBJECT_BYTES - KIB:
+            with suppress(NoSpace):
+                self._node.objects.put(names.CATALOGUES + catalogue + SUFFIX, body, 2)

@@ -1,9 +1,11 @@
 """Marking what some snapshots need."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from snapstore.errors import Damaged
 from snapstore.formats import names
+from snapstore.formats.ledger import Ledger, Summary
 from snapstore.formats.snapshot import HistoryLink, Manifest
 from snapstore.read.marks import Marks
 from snapstore.read.pages import Pages
@@ -12,12 +14,17 @@ from snapstore.refs.snapshots import UNREADABLE
 
 
 class Reach:
-    """The snapshots that stay, and the slots that they need. It only ever grows."""
+    """The snapshots that stay, and what they need. After `release`, it only ever grows."""
 
-    def __init__(self, node: ConnectedNode) -> None:
+    def __init__(self, node: ConnectedNode, ledger: Ledger | None = None, *, counting: bool = False) -> None:
         self._node = node
         self.pages = Pages(node)
-        self._marks = Marks(self.pages)
+        self._marks = Marks(self.pages, counting=counting)
+        self._released_marks = Marks(self.pages, counting=True)
+        self._unread_uses = Counter(ledger.uses if ledger else ())
+        self.unread = dict(ledger.snapshots if ledger else ())
+        """Those that stay on the ledger's word. Their packs are known, but not their slots."""
+        self.released: dict[str, Summary] = {}
         self._found: dict[str, Manifest | HistoryLink | Damaged | None] = {}
         self.kept: dict[str, Manifest] = {}
 
@@ -34,6 +41,24 @@ class Reach:
         )
         self._found.update(zip(wanted, self._node.objects.each(read, wanted), strict=True))
 
+    def learn(self, snapshots: Iterable[str]) -> None:
+        """Load those that the ledger does not stand for."""
+        self.load(snapshot for snapshot in snapshots if snapshot not in self.unread)
+
+    def release(self, snapshots: Iterable[str]) -> None:
+        """Take the ledger's snapshots among these out of its counts. Call it once."""
+        self.released = {one: self.unread.pop(one) for one in snapshots if one in self.unread}
+        self.load(self.released)
+        for snapshot, summary in self.released.items():
+            found = self._found[snapshot]
+            if not (isinstance(found, Manifest) and Summary.of(found) == summary):
+                raise Damaged(names.SNAPSHOTS + snapshot, "it is not as the ledger has it")
+            self._released_marks.add(found)
+        self._unread_uses.subtract(self._released_marks.uses())
+        if -self._unread_uses:
+            raise Damaged(names.CATALOGUES, "the ledger counts too few uses of a pack")
+        self._unread_uses = +self._unread_uses
+
     def has_seen(self, snapshot: str) -> bool:
         """Whether it was loaded, whole or as a stub."""
         return self._found.get(snapshot) is not None
@@ -48,6 +73,8 @@ class Reach:
 
     def writer(self, snapshot: str) -> str | None:
         """Return None for a stub, and for a snapshot that does not exist."""
+        if summary := self.unread.get(snapshot):
+            return summary.writer
         found = self._found[snapshot]
         return (
             found.writer
@@ -59,7 +86,7 @@ class Reach:
 
     def keep(self, snapshots: Collection[str], held: Collection[str]) -> None:
         """Mark loaded snapshots. If a held one cannot be read, nothing is known to be garbage."""
-        for snapshot in sorted(snapshots):
+        for snapshot in sorted(one for one in snapshots if one not in self.unread):
             found = self._found[snapshot]
             try:
                 if found is None:
@@ -74,4 +101,17 @@ class Reach:
                     raise
 
     def slots(self) -> dict[str, int]:
+        """Of the snapshots that were marked."""
         return self._marks.by_pack()
+
+    def released_slots(self) -> dict[str, int]:
+        return self._released_marks.by_pack()
+
+    def unread_uses(self) -> Counter[str]:
+        return self._unread_uses
+
+    def uses(self) -> Counter[str]:
+        return self._unread_uses + self._marks.uses()
+
+    def summaries(self) -> dict[str, Summary]:
+        return self.unread | {snapshot: Summary.of(manifest) for snapshot, manifest in self.kept.items()}

@@ -11,7 +11,7 @@ from snapstore.refs.branches import Branches
 from snapstore.refs.node import ConnectedNode
 from snapstore.refs.record_objects import RecordObjects
 
-_RECORDS_AT_A_TIME = 256
+_RECORDS_AT_A_TIME = 64
 """How many records a routine gc checks. An entry without a record is rare, and costs a listing one read."""
 _LISTED_AT_A_TIME = 1000
 """One request. A service's audit log alone keeps records for each sandbox of the last month."""
@@ -78,15 +78,12 @@ def clear_record_entries(node: ConnectedNode, *, full: bool) -> None:
 
 
 def _some_record_entries(node: ConnectedNode) -> list[tuple[str, str]]:
-    def below(count: int) -> int:
-        return int.from_bytes(node.host.random(6), "little") % count
-
     entries = node.records.roster.entries(limit=_LISTED_AT_A_TIME)
     if len(entries) == _LISTED_AT_A_TIME:
         # One numerous kind of record must not hide those that sort after it.
-        letter = ascii_lowercase[below(len(ascii_lowercase))]
+        letter = ascii_lowercase[node.host.below(len(ascii_lowercase))]
         entries = sorted({*entries, *node.records.roster.entries(letter, _LISTED_AT_A_TIME)})
-    start = below(len(entries)) if len(entries) > _RECORDS_AT_A_TIME else 0
+    start = node.host.below(len(entries)) if len(entries) > _RECORDS_AT_A_TIME else 0
     return (entries[start:] + entries[:start])[:_RECORDS_AT_A_TIME]
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from snapstore.formats import names
 from snapstore.formats.branch import Line
-from snapstore.refs.branches import Seen
 from snapstore.refs.node import ConnectedNode
 
 
@@ -36,9 +35,3 @@ def list_packs(node: ConnectedNode) -> PackObjects:
 def retained_by(node: ConnectedNode, branches: Iterable[tuple[Line, ...]]) -> set[str]:
     """Return what some branches retain, given the lines of each."""
     return set().union(*node.objects.each(node.snapshots.retained, dict.fromkeys(branches)))
-
-
-def live_branches(node: ConnectedNode, *, full: bool, also: Iterable[str] = ()) -> list[Seen]:
-    """With `full`, do not rely on the roster. The branches in `also` are read whether listed or not."""
-    listed = node.branches.scan() if full else node.branches.names()
-    return node.branches.read_all(sorted({*listed, *also}))

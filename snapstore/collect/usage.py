@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from snapstore.collect.plan import bytes_of
 from snapstore.collect.reach import Reach
 from snapstore.collect.survey import retained_by
+from snapstore.collect.waste import bytes_of
 from snapstore.errors import Damaged, InvalidInput
 from snapstore.formats.branch import Line
 from snapstore.read.pages import Pages

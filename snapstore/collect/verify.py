@@ -13,6 +13,7 @@ from snapstore.formats.branch import Branch
 from snapstore.formats.collection import Catalogue, State, decode_pin
 from snapstore.formats.envelope import HEADER_BYTES
 from snapstore.formats.hint import BundleName, decode_hint
+from snapstore.formats.ledger import SUFFIX, Ledger
 from snapstore.formats.record import RecordBody
 from snapstore.formats.snapshot import Manifest
 from snapstore.formats.table import Table
@@ -109,13 +110,14 @@ class Inspection:
         node = self._node
         bundles: set[BundleName] = set()
         decoders: dict[str, Callable[[bytes], object]] = {
-            names.CATALOGUES: partial(Catalogue.decode, 0),
             names.HINTS: lambda body: bundles.update(decode_hint(body).bundles),
             names.LIVE: bytes,
             names.PINS: decode_pin,
             names.RECORDS: RecordBody.decode,
         }
         self._check(State.decode, names.STATE)
+        for name, _ in node.objects.listed(names.CATALOGUES):
+            self._check(Ledger.decode if name.endswith(SUFFIX) else partial(Catalogue.decode, 0), name)
         for prefix, decode in decoders.items():
             node.objects.each(
                 partial(self._check, decode), (found.name for found in node.objects.listed(prefix))

@@ -11,6 +11,8 @@ STATE = "collector"
 BRANCHES = "branches/"
 BUNDLES = "bundles/"
 CATALOGUES = "catalogues/"
+CHANGES = "changes/"
+"""Only under `LIVE`."""
 DATA = "data/"
 HINTS = "hints/"
 LIVE = "live/"
@@ -31,13 +33,15 @@ JOINED_SEQUENCE = 0xFFFFFF
 JOINED_GENERATION = "0" * 10
 """How such a pack's generation starts, until its frames move to a data object. The rest is their offset."""
 
-_PLAIN = frozenset(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.")
+_PLAIN = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_."
+_SPELLINGS = {byte: f"={byte:02x}" for byte in range(256) if byte not in _PLAIN} | {ord("/"): ","}
+_FORBIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _PART_CHARS = 200
 _JOINT = "~/~"
 _ID = "[0-9a-f]{32}"
 _SHAPES = {
     BUNDLES: _ID + r"\." + _ID,
-    CATALOGUES: _ID,
+    CATALOGUES: _ID + r"(\.ledger)?",
     DATA: _ID + r"\.[0-9a-f]{16}",
     HINTS: _ID,
     MARKERS: "[0-9a-f]{18}",
@@ -94,9 +98,9 @@ def _fault(name: str) -> str | None:
         return "it is empty"
     if len(name) > MAX_NAME_BYTES or len(name.encode(errors="replace")) > MAX_NAME_BYTES:
         return f"it is longer than {MAX_NAME_BYTES} bytes"
-    if any(char < " " or "\x7f" <= char < "\xa0" or "\ud800" <= char <= "\udfff" for char in name):
+    if _FORBIDDEN.search(name):
         return "it holds a control character, or is not UTF-8"
-    if any(part in ("", ".", "..") for part in name.split("/")):
+    if not {"", ".", ".."}.isdisjoint(name.split("/")):
         return "a part between slashes is empty, '.' or '..'"
     return "it holds '~'" if "~" in name else None
 
@@ -131,10 +135,7 @@ def quote(name: str) -> str:
 
     No result is a folder of another, which some servers cannot store. A prefix stays a prefix.
     """
-    text = "".join(
-        chr(byte) if byte in _PLAIN else "," if byte == ord("/") else f"={byte:02x}"
-        for byte in name.encode(errors="replace")
-    )
+    text = name.encode(errors="replace").decode("latin-1").translate(_SPELLINGS)
     return _JOINT.join(text[at : at + _PART_CHARS] for at in range(0, len(text), _PART_CHARS))
 
 
@@ -179,14 +180,16 @@ def is_ours(name: str) -> bool:
     if folder + slash in (BRANCHES, RECORDS):
         return unquote(rest) is not None
     if folder + slash == LIVE:
-        return any(parse_entry(kind, name) for kind in (BRANCHES, RECORDS, SNAPSHOTS))
+        return any(parse_entry(kind, name) for kind in (BRANCHES, CHANGES, RECORDS, SNAPSHOTS))
     shape = _SHAPES.get(folder + slash)
     return re.fullmatch(shape, rest) is not None if shape else name in (CONFIG, STATE)
 
 
 def is_our_folder(folder: str) -> bool:
     """A long name lies in folders of its own, which end as `_JOINT` starts."""
-    return folder.removeprefix(LIVE) in ("", BRANCHES, RECORDS, *_SHAPES) or folder.endswith(("~/", ",/"))
+    return folder.removeprefix(LIVE) in ("", BRANCHES, CHANGES, RECORDS, *_SHAPES) or folder.endswith(
+        ("~/", ",/")
+    )
 
 
 def is_lease(name: str) -> bool:

@@ -1,11 +1,12 @@
 """Branch records, which change only by compare-and-swap."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
 from snapstore.backends.objects import Objects
-from snapstore.errors import Conflict, Damaged, NotFound, Superseded
+from snapstore.errors import Conflict, Damaged, NotFound, SnapstoreError, Superseded
 from snapstore.formats import names
 from snapstore.formats.branch import OP_BYTES, RECENT_OPS, TOMBSTONE_BYTES, Branch, Line
 from snapstore.refs.remembered import OwnedBranches
@@ -57,6 +58,8 @@ class Branches:
         self._objects = objects
         self._format = store_format
         self.roster = Roster(objects, names.BRANCHES)
+        self.notices = Roster(objects, names.CHANGES)
+        """Each tells gc to read a branch whose lines have changed with no new snapshot to show it."""
         self.owned = OwnedBranches()
 
     def read(self, name: str) -> Seen:
@@ -130,6 +133,17 @@ class Branches:
                 break
         return changed
 
+    def retain_less(self, seen: Seen, change: Callable[[Branch], Branch]) -> None:
+        """As `update`, for a change that only releases snapshots."""
+        if self.update(seen, change).lines != seen.branch.lines:
+            self._tell_of_release(seen.name)
+
+    def _tell_of_release(self, name: str) -> None:
+        """If gc never hears of it, it only keeps too much for a while."""
+        if self._format.writes > 1:
+            with suppress(SnapstoreError):
+                self.notices.add(name, self.notices.new_ticket())
+
     def swap(self, seen: Seen, changed: Branch, own_saves: tuple[str, ...] = ()) -> None:
         """Replace exactly the version that was seen, or raise `Conflict`."""
         if self._try_swap(seen, changed, own_saves):
@@ -170,6 +184,7 @@ class Branches:
             counter = int(self._objects.host.time())
             version = (self._objects.fetch(self.object_name(name)) or (b"", None))[1]
             self.update(Seen(name, Branch(), version), lambda _: Branch(epoch=counter, fence=counter))
+            self._tell_of_release(name)
         else:
             self.update(seen, to_tombstone)
             if ticket := tickets[-1]:

@@ -164,7 +164,7 @@ class Handshake:
             with self.pending(branches) as pending:
                 yield pending
             return
-        with closing(Pending(self, self.branches.roster.new_ticket())) as pending:
+        with closing(Pending(self, self.branches.roster.new_ticket(), only_creates=True)) as pending:
             pending.enrol_new(branches)
             try:
                 pending.await_entries()
@@ -216,14 +216,16 @@ class Handshake:
 class Pending:
     """One write, between its marker and its commit."""
 
-    def __init__(self, handshake: Handshake, marker: str) -> None:
+    def __init__(self, handshake: Handshake, marker: str, *, only_creates: bool = False) -> None:
         self._handshake = handshake
+        self._only_creates = only_creates
         self.id = marker
         self.state = State()
         self.unsettled: list[bool] = []
         """For each failure, whether it left a request that may yet land."""
         self._entries: dict[tuple[Roster, str], Job[None]] = {}
         """Those added to the roster whose objects this write has not yet tried to create."""
+        self._saved_on: str | None = None
 
     def enrol(self, roster: Roster, name: str) -> None:
         """Start adding an entry. The swap that creates its object waits for it."""
@@ -267,6 +269,7 @@ class Pending:
 
     def write_snapshot(self, manifest: Manifest, stub_version: str | None) -> int:
         self._use_entry(self._handshake.snapshots.roster, manifest.link.id)
+        self._saved_on = manifest.branch
         try:
             with self._swapping():
                 return self._handshake.snapshots.write(manifest, stub_version)
@@ -276,6 +279,9 @@ class Pending:
     def commit(self, seen: Seen, change: Callable[[Branch], Branch]) -> None:
         branches = self._handshake.branches
         self._use_entry(branches.roster, seen.name)
+        # gc reads a branch that has a new entry or a new snapshot. Of any other change it must be told.
+        if self.state.format > 1 and not self._only_creates and self._saved_on != seen.name:
+            branches.notices.add(seen.name, self.id)
         with self._swapping():
             branches.update(seen, change, fenced=True, ticket=self.id if self.state.format > 1 else None)
 

@@ -71,7 +71,7 @@ def forget(
             lines.append(line._replace(holds=merge_holds([*own, *inherited], line.depth)))
         return _with_lines(node, branch, lines)
 
-    node.branches.update(node.branches.read(name), change)
+    node.branches.retain_less(node.branches.read(name), change)
     return released
 
 
@@ -118,7 +118,7 @@ def drop(
     if deferring:
         node.branches.owned.put(name, change(deferring.branch), deferring.version, deferring.own_saves)
     else:
-        node.branches.update(node.branches.read(name), change)
+        node.branches.retain_less(node.branches.read(name), change)
     return released
 
 
@@ -142,4 +142,4 @@ def delete_snapshot(node: ConnectedNode, snapshot: str, epoch: int | None) -> No
     if not holders:
         raise NotFound(f"no branch holds snapshot {snapshot}; the next gc removes it")
     for seen in holders:
-        node.branches.update(seen, partial(without_it, seen.name))
+        node.branches.retain_less(seen, partial(without_it, seen.name))

@@ -40,7 +40,7 @@ def copy_history(
         if link.id in retained and isinstance(source.snapshots.read(link.id)[0], Manifest):
             with closing(View(source, link.id)) as view:
                 new_bytes += copy(view, target, name, progress, ancestors).new_bytes
-            target.branches.update(target.branches.read(name), partial(_without, ancestors, link.id))
+            target.branches.retain_less(target.branches.read(name), partial(_without, ancestors, link.id))
             lines[link.id] = Line.to(link.id, placed.depth, ancestors.holds if ancestors else ())
         elif not existing:
             target.snapshots.fence(placed)  # Writes a stub, which joins the snapshots on either side of it.

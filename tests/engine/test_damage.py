@@ -124,7 +124,7 @@ def test_the_collectors_own_objects_can_be_rebuilt(bucket, prefix):
     bucket.save(store, "main", CONTENT)
     store.forget("main", keep_last=1)
     store.gc()
-    objects[only(objects, prefix)] = b"junk"
+    objects[min(name for name in objects if name.startswith(prefix))] = b"junk"
     assert bucket.node().repair().lost_objects == {}
     bucket.node().gc()
     assert bucket.save(bucket.node(), "again", CONTENT).new_pages == 0

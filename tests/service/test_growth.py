@@ -4,13 +4,13 @@ import asyncio
 import gc
 import os
 import threading
+import time
 import weakref
 
 import pytest
 import uvloop
 
-from lifecycle.node import threads
-from snapstore import Store
+from snapstore import Store, threads
 from snapstore.host import Host
 from snapstore.local.lru import UNUSED_S
 from snapstore.serving.fuse.tree import MountTree
@@ -25,24 +25,47 @@ def no_collector():
     gc.enable()
 
 
-def test_the_threads_of_a_burst_end_and_its_calls_are_not_lost(monkeypatch):
-    monkeypatch.setattr(threads, "RENEW_S", 0.05)
-    renewed = threading.Event()
+def test_the_threads_of_a_burst_end_while_a_trickle_goes_on(monkeypatch):
+    monkeypatch.setattr(threads, "IDLE_S", 0.2)
+    together = threading.Barrier(40)
 
     def call():
-        renewed.wait()
+        together.wait(20)
         return threading.current_thread()
 
     async def burst():
-        threads.renew_default_executor(asyncio.get_running_loop())
-        calls = [asyncio.get_running_loop().run_in_executor(None, call) for _ in range(40)]
-        await asyncio.sleep(2 * threads.RENEW_S)
-        renewed.set()
-        used = set(await asyncio.gather(*calls))
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(threads.ThreadPool(64, "test"))
+        used = set(await asyncio.gather(*(loop.run_in_executor(None, call) for _ in range(40))))
         assert len(used) == 40
-        await asyncio.to_thread(eventually, lambda: not any(thread.is_alive() for thread in used), 20)
+        async with asyncio.timeout(20):
+            while sum(thread.is_alive() for thread in used) > 2:
+                await asyncio.to_thread(int)
+                await asyncio.sleep(0.002)
 
     uvloop.run(burst())
+
+
+def test_no_job_is_lost_to_a_thread_that_is_ending(monkeypatch):
+    monkeypatch.setattr(threads, "IDLE_S", 0.0001)
+    with threads.ThreadPool(2, "test") as pool:
+        for number in range(1500):
+            time.sleep(number % 3 * 0.00005)
+            jobs = [pool.submit(int, number) for _ in range(number % 4)]
+            assert [job.result(20) for job in jobs] == [number] * len(jobs)
+
+
+def test_a_pool_keeps_to_its_size_and_finishes_its_queue_when_it_is_shut_down():
+    pool, go = threads.ThreadPool(2, "test"), threading.Event()
+    jobs = [pool.submit(lambda: go.wait(20) and threading.get_ident()) for _ in range(8)]
+    failing, cancelled = pool.submit(int, "x"), pool.submit(go.clear)
+    assert cancelled.cancel()
+    go.set()
+    pool.shutdown()
+    assert len({job.result(0) for job in jobs}) <= 2 and go.is_set()
+    assert isinstance(failing.exception(0), ValueError)
+    with pytest.raises(RuntimeError, match="shut down"):
+        pool.submit(int)
 
 
 def test_the_tables_of_packs_that_nobody_reads_are_dropped(tmp_path, monkeypatch, no_collector):

@@ -1,12 +1,14 @@
 """Each function leaves out one step that keeps data safe. The simulation must then find what goes wrong."""
 
 from snapstore.collect import census, collector, upgrade, writers
+from snapstore.collect.reach import Reach
 from snapstore.formats import names
 from snapstore.formats.collection import Catalogue
 from snapstore.refs import branches, records
 from snapstore.refs.branches import Branches
 from snapstore.refs.handshake import Handshake, Pending
 from snapstore.refs.record_objects import RecordObjects
+from snapstore.refs.roster import Roster
 from snapstore.refs.snapshots import Snapshots
 from snapstore.save import quick
 from snapstore.save.dedup import Dedup
@@ -101,6 +103,22 @@ def remove_the_entry_of_a_pending_snapshot(patch):
 @mutation("writers", "format 2")
 def leave_the_snapshots_out_of_the_catalogue(patch):
     patch.setattr(collector, "Catalogue", lambda epoch, packs, _: Catalogue(epoch, packs, frozenset()))
+
+
+@mutation("writers", "format 2")
+def roll_back_without_a_notice(patch):
+    add = Roster.add
+    patch.setattr(Roster, "add", lambda self, *entry: self.folder == names.CHANGES or add(self, *entry))
+
+
+@mutation("writers", "format 2")
+def remove_the_notice_of_a_pending_change(patch):
+    patch.setattr(census, "_finished_notices", lambda notices, _: notices)
+
+
+@mutation("writers", "format 2")
+def leave_out_the_uses_of_unread_snapshots(patch):
+    patch.setattr(Reach, "unread_uses", lambda _: {})
 
 
 @mutation("owners", "format 2")

@@ -11,13 +11,16 @@ from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from snapstore import Conflict, NotFound, Store, Unavailable
 from snapstore.backends.objects import create_config
+from snapstore.collect import holders, plan
 from snapstore.formats.snapshot import STUB_SIZES
 from tests.simulation.roles import RECORD_NAMES, Owner, keeper, upgrader
 from tests.simulation.world import Crash, ReadOnly, SeededHost, World
 from tests.support.images import patched, write_sparse
+from tests.support.ledgers import assert_ledger_is_exact
 from tests.support.memory import MemoryBackend
 
 PAGE = 4096
@@ -56,6 +59,8 @@ class Scenario:
         self.parents = {}
         self.must_keep = defaultdict(set)
         """By holder: acknowledged snapshots that nobody has begun to release."""
+        self.last_checked = {}, set()
+        self.catalogues_checked = set()
         self.kills = 0
         self.dropped = set()
         self.acknowledged_values = set()
@@ -66,6 +71,8 @@ class Scenario:
         self.foreign = [self.save_full(self.elsewhere, "far", "elsewhere").id for _ in range(2)]
         for name in ("a0", "b0", "shared"):
             self.must_keep[name].add(self.save_full(self.admin, name, "admin").id)
+        if self.start == "format 2" and self.random.random() < 0.7:
+            self.admin.gc()  # So that the first gc has a ledger to go by.
         if self.cast not in ("writers", "all"):
             for name in ("a0", "b0"):  # So that the first gc has work to do.
                 self.must_keep[name].clear()
@@ -113,6 +120,13 @@ class Scenario:
 
     def check(self, revs, node="checker"):
         """Read from the store alone, and from a node's spool, with nothing running meanwhile."""
+        if node == "checker":  # It would find the same again in a store that has not changed.
+            if self.world.store.objects != self.last_checked[0]:
+                self.last_checked = dict(self.world.store.objects), set()
+            revs = set(revs) - self.last_checked[1]
+            self.last_checked[1].update(revs)
+        if not revs:
+            return
         with closing(self.open(ReadOnly(self.world.store), node)) as store:
             for rev in sorted(revs):
                 try:
@@ -125,7 +139,11 @@ class Scenario:
     def check_every_snapshot(self):
         """Anyone may fork a snapshot that can be opened, so none may outlive its pages."""
         node = self.admin._connect()
-        self.check(set(node.snapshots.ids()) - node.handshake.read()[0].doomed.keys())
+        state = node.handshake.read()[0]
+        self.check(set(node.snapshots.ids()) - state.doomed.keys())
+        if state.catalogue not in self.catalogues_checked:
+            self.catalogues_checked.add(state.catalogue)
+            self.done["ledger checked"] += assert_ledger_is_exact(self.admin)
 
     def assert_all_is_listed(self):
         """Compare the listings with what is there by name."""
@@ -249,16 +267,24 @@ class Scenario:
             scripts["upgrade"] = partial(upgrader, self)
         if self.random.random() < 0.5:
             scripts["gc2"] = self.collector
-        self.world.run(scripts)
-        for node in sorted(scripts.keys() & set("abop")):
-            self.open(self.world.store, node).flush()
-        self.check_all()
-        if self.random.random() < 0.7:  # This gc would also find what the others have lost track of.
-            self.admin.gc(patience_s=0)
+        with self.relying_on_the_ledger():
+            self.world.run(scripts)
+            for node in sorted(scripts.keys() & set("abop")):
+                self.open(self.world.store, node).flush()
             self.check_all()
+            if self.random.random() < 0.7:  # This gc would also find what the others have lost track of.
+                self.admin.gc(patience_s=0)
+                self.check_all()
         self.release_everything()
         self.check_every_snapshot()
         self.assert_garbage_goes()
+
+    @contextmanager
+    def relying_on_the_ledger(self):
+        """In so small a store, gc would otherwise read every branch and often every snapshot."""
+        spot_checks, most_waste = self.random.choice([(0, 9), (0, 9), (1, 9), (0, plan.MOST_WASTE)])
+        with patch.object(holders, "SPOT_CHECKS", spot_checks), patch.object(plan, "MOST_WASTE", most_waste):
+            yield
 
     def check_all(self):
         self.assert_all_is_listed()

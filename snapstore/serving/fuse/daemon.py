@@ -5,7 +5,6 @@ an answer from the dying process itself, for ever.
 """
 
 import contextlib
-import gc
 import json
 import logging
 import os
@@ -58,7 +57,7 @@ class Daemon:
             for verb in (*verbs, tree.saved, tree.merge, self.detach, self.traffic, self._filesystem.unmount)
         }
         threading.Thread(target=control.answer_forever, args=(listener, table), daemon=True).start()
-        gc.freeze()
+        heap.keep_tidy()
         self._filesystem.serve()
         _tell(control.encode({"result": "unmounted"}))
         # Keep answering requests after the unmount, so that the layers can still be saved.

@@ -8,13 +8,13 @@ import logging
 import os
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from snapstore.errors import NoSpace, SnapstoreError, Unavailable
 from snapstore.kernel.buffers import ffi, lib, u8
 from snapstore.serving.fuse.inodes import File
+from snapstore.threads import ThreadPool
 
 _THREADS_PER_FILE = 16
 _WATCH_S = 0.05
@@ -41,7 +41,7 @@ class Parking:
         self._parked: set[_Parked] = set()
         self._changed = threading.Condition()
         # Threads for each file, so that one VM waiting on the store holds up no other.
-        self._threads: WeakKeyDictionary[File, ThreadPoolExecutor] = WeakKeyDictionary()
+        self._threads: WeakKeyDictionary[File, ThreadPool] = WeakKeyDictionary()
         threading.Thread(target=self._watch, name="parking", daemon=True).start()
 
     def park(self, file: File, request: Any, error: int) -> None:
@@ -72,7 +72,7 @@ class Parking:
         elif error == lib.PS_MISSING:
             with self._changed:
                 if parked.file not in self._threads:
-                    self._threads[parked.file] = ThreadPoolExecutor(_THREADS_PER_FILE, "fetch")
+                    self._threads[parked.file] = ThreadPool(_THREADS_PER_FILE, "fetch")
                 threads = self._threads[parked.file]
             threads.submit(self._fetch, parked, parked.request.first, parked.request.count)
         elif not parked.needs_room:

@@ -1,14 +1,17 @@
 """Gives freed memory back to the kernel, in processes that outlive many VMs.
 
 glibc spreads threads over up to eight heaps ("arenas") for each core, and each keeps its peak size. So a
-process with many threads grows though it leaks nothing. On other C libraries these functions do nothing.
+process with many threads grows though it leaks nothing. On other C libraries only cycles are freed.
 """
 
 import ctypes
+import gc
 import threading
+import time
 
 _M_ARENA_MAX = -8
 _DELAY_S = 1
+_TIDY_S = 30
 
 _libc = ctypes.CDLL(None)
 _GLIBC = hasattr(_libc, "malloc_trim")
@@ -27,6 +30,22 @@ def trim_soon() -> None:
         timer = threading.Timer(_DELAY_S, _trim)
         timer.daemon = True
         timer.start()
+
+
+def keep_tidy() -> None:
+    """Free cycles and trim, now and then. Call it once the process has started up.
+
+    Python looks for old cycles only after many allocations, so a quiet process would keep their buffers.
+    """
+
+    def tidy() -> None:
+        while True:
+            time.sleep(_TIDY_S)
+            gc.collect()
+            trim_soon()
+
+    gc.freeze()  # What start-up made stays anyway, and would lengthen every search.
+    threading.Thread(target=tidy, name="tidy", daemon=True).start()
 
 
 def _trim() -> None:
