@@ -2,10 +2,11 @@
 
 from benchmarks.report import run_rows
 from benchmarks.scale_age import age
+from benchmarks.scale_gc import alive
 from benchmarks.scale_load import operations, requests
 from benchmarks.scale_pages import pages
 
-ROWS = {"age": age, "pages": pages, "requests": requests, "operations": operations}
+ROWS = {"age": age, "alive": alive, "pages": pages, "requests": requests, "operations": operations}
 
 
 def main() -> None:

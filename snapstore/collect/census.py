@@ -31,8 +31,7 @@ class Census:
         self.objects = list_packs(node)
         self.pending = set(node.handshake.markers())
         self._spent = _finished(entries, self.pending)
-        self.notices = _finished_notices(notices, self.pending)
-        """Those whose change shows in the branch by now, or never will."""
+        self.notices = _finished(notices, self.pending)
         new = [pack for pack in self.objects.tables if names.is_joined(pack) and pack not in catalogue.packs]
         read = node.objects.each(self._note_of, new)
         notes = [note for note in read if isinstance(note, Marker)]
@@ -73,13 +72,8 @@ class Census:
 
 
 def _finished(entries: list[tuple[str, str]], pending: set[str]) -> list[tuple[str, str]]:
-    """An entry's ticket is its writer's marker. Once that is gone, the snapshot is there or never will be."""
-    return [(snapshot, ticket) for snapshot, ticket in entries if ticket not in pending]
-
-
-def _finished_notices(notices: list[tuple[str, str]], pending: set[str]) -> list[tuple[str, str]]:
-    """A notice comes before a change that takes up snapshots, and its ticket is that writer's marker."""
-    return [(branch, ticket) for branch, ticket in notices if ticket not in pending]
+    """An entry's ticket is its writer's marker. Once that is gone, the write has landed or never will."""
+    return [(name, ticket) for name, ticket in entries if ticket not in pending]
 
 
 def fence_quick_saves(node: ConnectedNode, notes: Iterable[Marker], reach: Reach) -> None:

@@ -12,6 +12,7 @@ from snapstore.collect.verify import Inspection, read_frames
 from snapstore.errors import Conflict, Damaged
 from snapstore.formats import names
 from snapstore.formats.collection import State, encode_pin
+from snapstore.formats.ledger import SUFFIX
 from snapstore.formats.snapshot import Manifest, decode_snapshot
 from snapstore.formats.table import Table
 from snapstore.kernel.buffers import Bytes, filled
@@ -29,6 +30,9 @@ _MOST_PASSES = 8
 
 
 def repair(node: ConnectedNode) -> Repaired:
+    # Someone may have put a branch back by hand, which a gc that went by the ledger would not see.
+    ledgers = [name for name, _ in node.objects.listed(names.CATALOGUES) if name.endswith(SUFFIX)]
+    node.objects.each(node.backend.delete, ledgers)
     damaged: set[str] = set()
     # A mended map or snapshot can bring more damage to light, so look again after each gain.
     for passes_left in reversed(range(_MOST_PASSES)):

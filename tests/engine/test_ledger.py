@@ -1,6 +1,8 @@
 """A routine gc reads what has changed since the last, and frees what a full one would."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -94,6 +96,43 @@ def test_a_rollback_to_another_branchs_snapshot_keeps_it(site):
     assert store.gc().snapshots == 0
     assert site.restored("mine") == CONTENT
     assert not list(store.backend.list("live/changes/"))
+
+
+def test_the_notice_of_a_rollback_that_ends_after_gc_is_left_for_the_next(bucket):
+    store, writer, collector = bucket.node(), bucket.hooked(), bucket.hooked()
+    bucket.save(store, "mine", page(1))
+    theirs = bucket.save(store, "theirs", CONTENT).id
+    stalled, collected, rollbacks = threading.Event(), threading.Event(), []
+    writer.backend.before("swap", "branches/mine", lambda: (stalled.set(), collected.wait(20)))
+    with ThreadPoolExecutor(1) as pool:
+
+        def begin_rollback():
+            rollbacks.append(pool.submit(writer.rollback, "mine", theirs))
+            assert stalled.wait(20)
+
+        collector.backend.before("list", "live/changes/", begin_rollback, skip=1)
+        collector.gc()
+        collected.set()
+    assert [job.result() for job in rollbacks] == [theirs]
+    store.delete("theirs")
+    store.gc()
+    assert bucket.restored("mine") == CONTENT
+
+
+@pytest.mark.parametrize("verb", ["repair", "gc --full"])
+def test_a_branch_that_was_put_back_by_hand_is_heeded_after(bucket, verb):
+    store, objects = bucket.node(), bucket.location.objects
+    bucket.save(store, "main", CONTENT)
+    store.fork("main", "other")
+    edit(bucket, store, "main", 1)
+    backup = objects["branches/main"]
+    store.forget("main", keep_last=1)
+    store.gc()
+    objects["branches/main"] = backup
+    store.repair() if verb == "repair" else store.gc(full=True)
+    store.delete("other")
+    assert store.gc().snapshots == 0
+    assert bucket.restored("main~1") == CONTENT
 
 
 def test_it_frees_what_forget_released(site):

@@ -30,7 +30,7 @@ def nothing(*_, **__):
     return None
 
 
-@mutation("writers", "format 2", 31)
+@mutation("writers", "format 2", 57)
 def skip_the_wait(patch):
     patch.setattr(collector, "settle", lambda *_, **__: 0)
 
@@ -40,7 +40,7 @@ def skip_the_fence(patch):
     patch.setattr(writers, "_fence", nothing)
 
 
-@mutation("forkers", "format 2", 48)
+@mutation("forkers", "format 2", 30)
 def skip_the_rescue(patch):
     patch.setattr(Handshake, "rescue", lambda _, state, line: state)
 
@@ -50,7 +50,7 @@ def skip_the_second_look(patch):
     patch.setattr(collector._Round, "_held", lambda *_: set())
 
 
-@mutation("writers", "format 2")
+@mutation("writers", "format 2", 30)
 def ignore_condemned_packs(patch):
     init = Dedup.__init__
 
@@ -75,7 +75,7 @@ def let_forks_run_past_the_second_look(patch):
     patch.setattr(collector, "clear_branch_entries", nothing)
 
 
-@mutation("forkers", "format 2", 225)
+@mutation("forkers", "format 2", 112)
 def create_a_branch_again_with_the_old_ticket(patch):
     patch.setattr(branches, "refuse_old_ticket", nothing)
 
@@ -95,12 +95,12 @@ def write_a_snapshot_without_an_entry(patch):
     )
 
 
-@mutation("writers", "format 2", 46)
+@mutation("writers", "format 2")
 def remove_the_entry_of_a_pending_snapshot(patch):
     patch.setattr(census, "_finished", lambda entries, _: entries)
 
 
-@mutation("writers", "format 2")
+@mutation("writers", "format 2", 39)
 def leave_the_snapshots_out_of_the_catalogue(patch):
     patch.setattr(collector, "Catalogue", lambda epoch, packs, _: Catalogue(epoch, packs, frozenset()))
 
@@ -109,11 +109,6 @@ def leave_the_snapshots_out_of_the_catalogue(patch):
 def roll_back_without_a_notice(patch):
     add = Roster.add
     patch.setattr(Roster, "add", lambda self, *entry: self.folder == names.CHANGES or add(self, *entry))
-
-
-@mutation("writers", "format 2")
-def remove_the_notice_of_a_pending_change(patch):
-    patch.setattr(census, "_finished_notices", lambda notices, _: notices)
 
 
 @mutation("writers", "format 2")
