@@ -116,12 +116,12 @@ def leave_out_the_uses_of_unread_snapshots(patch):
     patch.setattr(Reach, "unread_uses", lambda _: {})
 
 
-@mutation("owners", "format 2")
+@mutation("owners", "format 2", 25)
 def save_quickly_without_reading_the_state_again(patch):
     patch.setattr(quick, "_confirm", nothing)
 
 
-@mutation("owners", "format 2")
+@mutation("owners", "format 2", 19)
 def trust_a_base_from_before_a_collection(patch):
     secure = Handshake.secure
 
@@ -132,17 +132,17 @@ def trust_a_base_from_before_a_collection(patch):
     patch.setattr(Handshake, "secure", trusting)
 
 
-@mutation("owners", "format 2")
+@mutation("owners", "format 2", 23)
 def leave_a_quick_saves_branch_unfenced(patch):
     patch.setattr(Branches, "touch", nothing)
 
 
-@mutation("owners", "format 2")
+@mutation("owners", "format 2", 10)
 def leave_a_quick_saves_snapshot_unfenced(patch):
     patch.setattr(Snapshots, "fence_first_write", nothing)
 
 
-@mutation("forkers", "upgrade")
+@mutation("forkers", "upgrade", 16)
 def upgrade_without_waiting_for_writers(patch):
     patch.setattr(upgrade, "settle", nothing)
 
