@@ -65,6 +65,7 @@ class Loads:
 
     async def of(self, peer: Lease) -> Load | None:
         """None if the node does not answer, or is of a release that cannot."""
+        self._forget_dead()
         asked = clock.monotonic()
         if self.remote is None or not peer.reports_load or asked < self._silent_until.get(peer.node, asked):
             return None
@@ -81,10 +82,13 @@ class Loads:
 
     async def refresh(self) -> None:
         await asyncio.gather(*map(self.of, list(self._leases.peers.values())))
-        for known in (self._last, self._silent_until):
-            for node in known.keys() - self._leases.peers.keys():
-                del known[node]
 
     def last(self) -> list[Load]:
         """The newest answer of each other node that lives."""
         return [load for node, (_, load) in self._last.items() if node in self._leases.peers]
+
+    def _forget_dead(self) -> None:
+        """Each restart of a node brings a new id."""
+        for known in (self._last, self._silent_until):
+            for node in known.keys() - self._leases.peers.keys():
+                del known[node]

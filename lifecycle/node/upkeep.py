@@ -1,7 +1,6 @@
 """The cluster's scheduled upkeep: retention, leftovers of crashes, and gc. Nodes take turns."""
 
 import asyncio
-import contextlib
 import logging
 import random
 from dataclasses import dataclass
@@ -141,5 +140,4 @@ class Upkeep:
         for name, since in self._stray_since.items():
             if clock.monotonic() - since > STRAY_SNAPSHOT_S:
                 log.info("deleted the branch %s: no snapshot has it", name)
-                with contextlib.suppress(NotFound):
-                    await delete_branch(store, name)
+                await delete_branch(store, name)

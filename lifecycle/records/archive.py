@@ -20,7 +20,7 @@ from lifecycle.records.codec import Versioned
 from lifecycle.records.models import BatchName, CheckpointEntry, Sandbox, new_id
 from lifecycle.records.registry import RecordStore, Registry
 from snapstore.errors import Conflict, Damaged, NotFound
-from snapstore.local.lru import Lru
+from snapstore.local.lru import UNUSED_S, Lru
 
 PREFIX = "checkpoints/"
 BATCH_ENTRIES = 256
@@ -56,7 +56,8 @@ class Archive:
     def __init__(self, records: RecordStore) -> None:
         self._records = records
         self._batches = Registry(records, PREFIX, Batch)
-        self._cache: Lru[str, Batch] = Lru(CACHED_ENTRIES)
+        self._cache: Lru[str, Batch] = Lru(CACHED_ENTRIES, UNUSED_S)
+        """Batches that were replaced, or whose sandbox has gone, leave it by going unused."""
 
     async def read(self, sandbox_id: str, names: Sequence[BatchName]) -> list[Batch]:
         """Callers share the entries, and must not change them."""

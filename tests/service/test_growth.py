@@ -6,10 +6,14 @@ import os
 import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import uvloop
 
+from lifecycle.cluster.loads import Load, Loads
+from lifecycle.records import archive
+from lifecycle.records.models import CheckpointEntry
 from snapstore import Store, threads
 from snapstore.host import Host
 from snapstore.local.lru import UNUSED_S
@@ -101,3 +105,36 @@ def test_a_closed_view_frees_its_working_set_and_snapshot_at_once(tmp_path, no_c
         del shared
         tree.detach(name)
         eventually(lambda: not any(one() for one in held), 20)
+
+
+def test_batches_of_checkpoints_that_nobody_reads_are_dropped(tmp_path, monkeypatch, no_collector):
+    monkeypatch.setattr(archive, "UNUSED_S", 0)
+    entries = [CheckpointEntry(id="first", time=0, kind="automatic", number=1)]
+
+    async def story(batches):
+        names = await batches.write("unused", entries)
+        held = weakref.ref((await batches.read("unused", names))[0])
+        assert held() is not None
+        await batches.write("new", entries)
+        assert held() is None
+        assert (await batches.read("unused", names))[0].entries == entries
+
+    with Store.init(tmp_path / "store") as store:
+        asyncio.run(story(archive.Archive(store.records)))
+
+
+def test_the_loads_of_nodes_that_have_died_are_dropped(no_collector):
+    async def answer(peer):
+        sizes = {"sandboxes": 0, "max_sandboxes": 1, "memory_mib": 0, "max_memory_mib": 1}
+        return Load(**sizes, accepting=True, teams={}, wanted={})
+
+    async def restarts():
+        leases, held = SimpleNamespace(), []
+        loads = Loads(leases)
+        loads.remote = SimpleNamespace(load=answer)
+        for node in "abc":
+            leases.peers = {node: SimpleNamespace(node=node, reports_load=True)}
+            held.append(weakref.ref(await loads.of(leases.peers[node])))
+        assert [load() is not None for load in held] == [False, False, True]
+
+    asyncio.run(restarts())
