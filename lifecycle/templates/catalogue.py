@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from lifecycle.callers import DEFAULT_TEAM
 from lifecycle.egress.egress import Egress
-from lifecycle.errors import Building, Missing
+from lifecycle.errors import BadRequest, Building, Missing
 from lifecycle.images.programs import Progress
 from lifecycle.machine import Host
 from lifecycle.machine.vmm import Shape
@@ -22,7 +22,7 @@ from lifecycle.templates.build import Site
 from lifecycle.templates.builds import Builds
 from lifecycle.templates.cache import BuildCache
 from lifecycle.templates.history import Histories, History
-from lifecycle.templates.names import BUILD_ID, Name, parse_name
+from lifecycle.templates.names import BUILD_ID, DEFAULT_TAG, Name, parse_name
 from lifecycle.templates.recipe import BUILT_IN
 from lifecycle.templates.records import Template
 from lifecycle.templates.templates import Templates
@@ -121,13 +121,20 @@ class Catalogue:
         return False
 
     async def delete(self, text: str, team: str = DEFAULT_TEAM) -> None:
-        """With a tag, only that tag goes."""
+        """With a tag, only that tag goes. `NAME:default` is the whole template, if that has no other tag."""
 
         def delete() -> None:
-            name = parse_name(text.removesuffix(":default"), team)
+            name = parse_name(text, team)
             if name.team != team:
                 raise NotFound(text)
-            if name.tag is not None:
+            if name.tag == DEFAULT_TAG:
+                listed = self.stored.records.get(name)
+                if any(listed.details_of(build).tags.keys() - {DEFAULT_TAG} for build in listed.builds):
+                    raise BadRequest(
+                        f"the tag {DEFAULT_TAG} cannot be removed, and {name.name} has other tags; "
+                        f"to delete them all, delete {name.name}"
+                    )
+            elif name.tag is not None:
                 return self.stored.remove_tags(name, [name.tag])
             if not (self.stored.records.delete(name) | self.histories.delete(name)):
                 raise NotFound(text)

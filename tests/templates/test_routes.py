@@ -103,6 +103,16 @@ def test_tags_move_and_a_build_with_none_is_deleted(store, node):
     assert e2b.Template.exists("code-interpreter-v1", **options)
 
 
+def test_deleting_the_default_tag_takes_no_other_tag_with_it(store, node):
+    plant(store, "pair", "default")
+    plant(store, "pair", "v2")
+    refused(node.http.delete("/templates/pair:default"), 400, "has other tags")
+    assert {tag.tag for tag in e2b.Template.get_tags("pair", **node.opts)} == {"default", "v2"}
+    for tag in ("v2", "default"):
+        assert node.http.delete(f"/templates/pair:{tag}").status_code == 204
+    assert store.list("templates/pair/") == []
+
+
 def test_a_team_has_its_own_templates_until_it_publishes_one(store, node, teams):
     acme, rival, ordinary = teams
     plant(store, "tool", "default", team="acme")
