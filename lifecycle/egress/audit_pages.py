@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
+from lifecycle.egress.subjects import split_subject
 from lifecycle.errors import BadRequest
 from lifecycle.records.audit import BATCH_NAME, PREFIX, AuditStore
 from lifecycle.records.codec import Versioned
@@ -130,8 +131,8 @@ def _lines(subject: str, batch: str, content: bytes | Damaged) -> list[Line]:
     name = f"{PREFIX}{subject}/{batch}"
 
     def damage(reason: str) -> Line:
-        when = line_time(int(batch[:10]))
-        return {"time": when, "sandbox": subject, "kind": "damage", "action": "failed", "reason": reason}
+        when, sandbox = line_time(int(batch[:10])), split_subject(subject)[1]
+        return {"time": when, "sandbox": sandbox, "kind": "damage", "action": "failed", "reason": reason}
 
     def parse(line: bytes) -> Line:
         with suppress(ValueError):

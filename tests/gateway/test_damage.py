@@ -6,6 +6,7 @@ import pytest
 
 from lifecycle.egress import audit
 from lifecycle.egress.audit_pages import Filter
+from lifecycle.egress.subjects import subject_of
 from snapstore.errors import NoSpace
 from tests.gateway.rig import eventually, injecting, read_reply, send
 
@@ -28,6 +29,18 @@ def test_a_damaged_batch_hides_no_other_and_strays_are_left_alone(store):
             assert (lost["kind"], kept["number"]) == ("damage", 1)
         await log.sweep(9e9)
         assert store.records.names("audit/") == ["audit/s/.DS_Store"]
+
+    asyncio.run(scenario())
+
+
+def test_a_line_for_damage_names_a_teams_sandbox_by_its_id(store):
+    async def scenario():
+        log, subject = audit.AuditLog(store, "node"), subject_of("acme", "s")
+        log.add(subject, {"action": "allow"})
+        await log.flush()
+        damage(store, "audit/")
+        (lost,), _ = await log.read(subject, None, 10)
+        assert (lost["kind"], lost["sandbox"]) == ("damage", "s")
 
     asyncio.run(scenario())
 
