@@ -37,7 +37,10 @@ _log = logging.getLogger(__name__)
 
 
 class Approval(Versioned):
-    """Outlives the request that asked, so an answer given during a pause meets the retry."""
+    """A question as it is stored. It lists its own fields, so that no change of `Question` alters the format.
+
+    It outlives the request that asked, so an answer given during a pause applies when the client tries again.
+    """
 
     id: str
     sandbox: str

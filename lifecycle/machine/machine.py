@@ -68,7 +68,7 @@ class Machine:
         self._guard = threading.Lock()
         self._held = False
         self._parked = False
-        """Left frozen by a checkpoint. Apart from `_held`, so that its failure undoes no `freeze`."""
+        """Left frozen by a checkpoint. It is not `_held`, since a failed checkpoint must undo no `freeze`."""
         self._cutting = False
         self._paused = False
         self._stop_reason: str | None = None

@@ -77,7 +77,7 @@ class StoredLog(Versioned):
 
 
 class Histories:
-    """All blocks."""
+    """Every method blocks."""
 
     def __init__(self, store: Store) -> None:
         self._records = store.records

@@ -1,4 +1,4 @@
-"""Finds the snapshot that a template's name stands for on this node, and builds templates. All blocks."""
+"""Finds the snapshot that a template's name stands for on this node, and builds templates. Calls block."""
 
 import contextlib
 import functools

@@ -1,6 +1,5 @@
 """The host's end of the channel to a guest's agent: multiplexed, flow-controlled, resumable streams."""
 
-from lifecycle.agent.frames import SERIAL_NAME, VSOCK_PORT
 from lifecycle.machine.channel.channel import Channel, Completed
 from lifecycle.machine.channel.errors import AgentTimeout, ChannelError, GuestError
 from lifecycle.machine.channel.settings import GUEST_NETWORK, GuestSettings, Network
@@ -8,8 +7,6 @@ from lifecycle.machine.channel.stream import Stream
 
 __all__ = [
     "GUEST_NETWORK",
-    "SERIAL_NAME",
-    "VSOCK_PORT",
     "AgentTimeout",
     "Channel",
     "ChannelError",

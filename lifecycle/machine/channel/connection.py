@@ -81,7 +81,7 @@ class Connection(asyncio.BufferedProtocol):
             self.settled.set()
 
     def resume_writing(self) -> None:
-        self._session.check_limit()
+        self._session.wake_senders()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.close()

@@ -95,7 +95,7 @@ class Session:
                 if count == self._ledger.acknowledged:
                     raise FrameError("an acknowledgement of nothing")
                 self._ledger.release(count)
-                self.check_limit()
+                self.wake_senders()
             else:
                 self._take(kind, stream_id, payload)
         if max(self._ledger.kept_bytes, self._unwritten_bytes) > _MAX_BACKLOG_BYTES:
@@ -125,7 +125,7 @@ class Session:
             self._room.clear()
             await self._room.wait()
 
-    def check_limit(self) -> None:
+    def wake_senders(self) -> None:
         self._room.set()
 
     @property
@@ -153,7 +153,7 @@ class Session:
         self._ledger.release(received)
         self._established = self.welcomed = True
         self._wire.write(b"".join(self._ledger.kept))
-        self.check_limit()
+        self.wake_senders()
 
     def _take(self, kind: int, stream_id: int, payload: bytes) -> None:
         stream = self._streams.get(stream_id)

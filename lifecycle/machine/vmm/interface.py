@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lifecycle.machine.vmm.process import VmmProcess
 
 Fingerprint = dict[str, str]
-"""What must be equal on two hosts for one to load the other's snapshots."""
+"""Tells whether one host can load another's snapshots. `description.difference` compares two."""
 
 
 class Shape(NamedTuple):
@@ -26,7 +26,7 @@ class Driver(ABC):
     fingerprint: Fingerprint
     warning: str | None = None
     writes_memory: bool
-    """Whether the guest's writes go to the memory file. If not, `Vm.save_memory` gives them."""
+    """Whether the guest's writes go to the memory file. If not, `Vm.save` gives them."""
 
     def folder_problem(self, folder: Path) -> str | None:
         """Why VMs cannot have their folders in this one, which need not exist yet."""

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from gateway import wiring
 from gateway.errors import NoNetwork
 from gateway.net.namespace import limit_rate
+from lifecycle.agent.frames import SERIAL_NAME
 from lifecycle.machine.vmm import cgroups, processor
 from lifecycle.machine.vmm.interface import AgentAddress, Driver, Saved, Shape, Vm
 from lifecycle.machine.vmm.limits import NO_LIMITS, Limits
@@ -18,7 +19,6 @@ from lifecycle.machine.vmm.process import TIMEOUT_S, VmmError, VmmProcess
 from lifecycle.machine.vmm.qmp import Monitor
 
 _PROGRAM = "qemu-system-x86_64"
-_SERIAL_PORT = "snapbox.agent"
 _TRANSLATIONS_MIB = 256
 _OVERHEAD_MIB = _TRANSLATIONS_MIB + 256
 _OTHER_THREADS = 96
@@ -156,7 +156,7 @@ class QemuVm(Vm):
             ("-device", f"virtio-net-device,netdev=net,mac={wiring.GUEST_MAC}"),
             ("-chardev", "socket,id=agent,path=agent.sock,server=on,wait=off"),
             ("-device", "virtio-serial-device,max_ports=2"),
-            ("-device", f"virtserialport,chardev=agent,name={_SERIAL_PORT}"),
+            ("-device", f"virtserialport,chardev=agent,name={SERIAL_NAME}"),
             ("-chardev", f"socket,id=monitor,fd={monitor}"),
             ("-mon", "monitor,mode=control"),
             ("-serial", "stdio"),
