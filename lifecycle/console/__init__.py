@@ -38,20 +38,22 @@ _HEADERS = {
 
 
 @functools.cache
-def _files() -> dict[str, bytes]:
-    """Read once, so that no request names a path on the disk."""
+def _files() -> dict[str, tuple[bytes, str]]:
+    """Each file's content and ETag. Read once, so that no request names a path on the disk."""
     folder = Path(__file__).with_name("static")
     found = (path for path in folder.rglob("*") if path.suffix in _TYPES)
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
+    contents = {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
+    return {name: (data, f'"{hashlib.sha256(data).hexdigest()[:32]}"') for name, data in contents.items()}
 
 
 def page(request: Request) -> Response:
     """A static file. Every other path gets the one page, whose script picks the screen."""
     path = request.scope["path"]
     name = path.removeprefix(_STATIC) if path.startswith(_STATIC) else "index.html"
-    if (content := _files().get(name)) is None:
+    if name not in _files():
         raise Missing(f"the console has no file {name[:200]}")
-    headers = _HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
-    if request.headers.get("if-none-match") == headers["ETag"]:
+    content, etag = _files()[name]
+    headers = _HEADERS | {"ETag": etag}
+    if request.headers.get("if-none-match") == etag:
         return Response(status_code=304, headers=headers)
     return Response(content, headers=headers, media_type=_TYPES[Path(name).suffix])

@@ -51,6 +51,12 @@ def sign_in(nodes, ask):
     return lambda key=nodes[0].key: headers_of(ask(nodes[0], "POST", SESSION, {"X-API-Key": key}))
 
 
+def test_a_file_is_sent_again_only_if_the_browser_has_another_version(nodes, ask):
+    script, icon = "/console/static/main.js", "/console/static/icon.svg"
+    held = {"If-None-Match": ask(nodes[0], "GET", script, {}).headers["ETag"]}
+    assert [ask(nodes[1], "GET", path, held).status_code for path in (script, icon)] == [304, 200]
+
+
 def test_the_cookie_expires_and_is_hidden_from_scripts_and_other_sites(nodes, ask):
     key = {"X-API-Key": nodes[0].key}
     plain = ask(nodes[0], "POST", SESSION, key).headers["Set-Cookie"]
