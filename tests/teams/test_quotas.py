@@ -92,6 +92,7 @@ def test_usage_tells_held_from_own_bytes_and_storage_refuses_only_new_things(one
     over(user(one, "POST", "/v2/sandboxes", json={}), "storage")
     for verb in ("checkpoints", "snapshots", "fork"):
         over(user(one, "POST", f"/sandboxes/{ours}/{verb}"), "storage")
+    over(one.http.post("/imports", headers={"Snapbox-Team": user.team}), "storage")
     user.ok(one, "POST", f"/sandboxes/{ours}/pause")
     user.ok(one, "POST", f"/v2/sandboxes/{ours}/connect")
     user.ok(one, "DELETE", f"/sandboxes/{ours}")

@@ -200,7 +200,7 @@ def export_routes(service: Service) -> APIRouter:
         return Origin(**shape, env=given.env), options
 
     @router.post("/imports", status_code=201)
-    @needs(Role.OPERATOR)
+    @needs(Role.OPERATOR, stores=True)
     async def import_(
         request: Request,
         response: Response,
