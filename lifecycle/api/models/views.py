@@ -111,6 +111,12 @@ def checkpoint(entry: CheckpointEntry, durable: bool, head: str) -> replies.Chec
     )
 
 
+def rolled_back(target: CheckpointEntry, abandoned: CheckpointEntry) -> replies.RolledBack:
+    return replies.RolledBack(
+        checkpoint=checkpoint(target, True, target.id), abandoned=checkpoint(abandoned, True, target.id)
+    )
+
+
 def snapshot(named: NamedSnapshot) -> replies.SnapshotReply:
     return replies.SnapshotReply(snapshot_id=named.name, names=[named.name] if named.named else [])
 

@@ -96,11 +96,7 @@ def history_routes(service: Service) -> APIRouter:
         """Run on from a checkpoint. Rolling back to `abandoned` undoes it."""
 
         async def act() -> Reply:
-            target, abandoned = await node.history.rollback(held, body.checkpoint)
-            return replies.RolledBack(
-                checkpoint=views.checkpoint(target, True, target.id),
-                abandoned=views.checkpoint(abandoned, True, target.id),
-            )
+            return views.rolled_back(*await node.history.rollback(held, body.checkpoint))
 
         async with node.owned.hold(sandbox_id) as held:
             return await once(node, held, key, body, act, 200)

@@ -70,11 +70,6 @@ async def _shown(timeline: Timeline, entry: CheckpointEntry) -> TimelineEntry:
     )
 
 
-def _moved(target: CheckpointEntry, abandoned: CheckpointEntry) -> replies.RolledBack:
-    now, before = (views.checkpoint(entry, True, target.id) for entry in (target, abandoned))
-    return replies.RolledBack(checkpoint=now, abandoned=before)
-
-
 def timeline_routes(node: Node, peers: Peers) -> APIRouter:
     router, finder = APIRouter(tags=["time travel"]), Finder(node.owned)
 
@@ -131,7 +126,7 @@ def timeline_routes(node: Node, peers: Peers) -> APIRouter:
         async def act() -> Undone:
             target, abandoned, step = await node.history.undo(held)
             undone = views.checkpoint(step, True, target.id) if step else None
-            return Undone(**dict(_moved(target, abandoned)), undone=undone)
+            return Undone(**dict(views.rolled_back(target, abandoned)), undone=undone)
 
         async with node.owned.hold(sandbox_id) as held:
             return await once(node, held, key, bodies.Body(), act, 200)
@@ -195,7 +190,7 @@ def timeline_routes(node: Node, peers: Peers) -> APIRouter:
             point = await node.history.timeline(stored).find(checkpoint_id)
 
         async def act() -> replies.RolledBack:
-            return _moved(*await node.history.adopt(held, child.id, point))
+            return views.rolled_back(*await node.history.adopt(held, child.id, point))
 
         async with node.owned.hold(sandbox_id) as held:
             return await once(node, held, key, body, act, 200)
