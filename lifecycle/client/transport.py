@@ -56,7 +56,7 @@ class Transport:
         self.url = (url or variable("SNAPBOX_URL") or variable("E2B_API_URL") or DEFAULT_URL).rstrip("/")
         # A key meant for E2B's cloud goes only to the address that it was set beside.
         beside = variable("E2B_API_URL").rstrip("/") == self.url
-        key = key or variable("SNAPBOX_API_KEY") or (variable("E2B_API_KEY") if beside else None)
+        key = (key or variable("SNAPBOX_API_KEY") or (variable("E2B_API_KEY") if beside else "")).strip()
         if not key or not (key.isascii() and key.isprintable()):
             raise ApiError(401, "no usable key: set SNAPBOX_API_KEY to the one that `snapbox serve` has")
         try:
@@ -64,7 +64,8 @@ class Transport:
                 base_url=self.url,
                 headers={"X-API-Key": key} | ({} if team is None else {"Snapbox-Team": segment(team)}),
                 timeout=timeout_s,
-                verify=self.url.startswith("https:"),
+                # Loading the trusted certificates is slow, and plain HTTP needs none.
+                verify=not self.url.startswith("http:"),
             )
         except httpx.InvalidURL as error:
             raise ApiError(0, f"{self.url!r} is not a URL: {error}") from None
@@ -101,7 +102,7 @@ class Transport:
         except httpx.ConnectError as error:
             raise ApiError(0, f"cannot reach {self.url} ({error}); is `snapbox serve` running?") from None
         except httpx.HTTPError as error:
-            raise ApiError(0, f"no answer from {self.url}: {error or type(error).__name__}") from None
+            raise ApiError(0, f"no answer from {self.url}: {str(error) or type(error).__name__}") from None
         except UnicodeEncodeError:
             raise ApiError(400, "the request holds text that is not valid Unicode") from None
 
