@@ -24,21 +24,17 @@ Run = Callable[[argparse.Namespace], int | None]
 
 def add_command(commands: Commands, name: str, run: Run, summary: str) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, refuse=parser.error)
     return parser
 
 
 def add_client_command(commands: Commands, name: str, run: Run, summary: str) -> argparse.ArgumentParser:
     parser = add_command(commands, name, run, summary)
-    add_service_options(parser)
-    return parser
-
-
-def add_service_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the service")
     group.add_argument("--url", type=text, help=f"any node (default: $SNAPBOX_URL, or {DEFAULT_URL})")
     group.add_argument("--key", type=text, help="the API key (default: $SNAPBOX_API_KEY)")
     group.add_argument("--team", type=text, metavar="NAME", help="to act in (default: the key's own)")
+    return parser
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

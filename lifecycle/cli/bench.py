@@ -29,8 +29,10 @@ def add_commands(commands: arguments.Commands) -> None:
     )
     parser.epilog = "Starts a node of its own on a temporary store, unless --store or --url says otherwise."
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--store", help="a directory, or s3://BUCKET/PREFIX, that no cluster is using")
-    where.add_argument("--url", help="measure this running node")
+    where.add_argument(
+        "--store", type=arguments.text, help="a directory, or s3://BUCKET/PREFIX, that no cluster is using"
+    )
+    where.add_argument("--url", type=arguments.text, help="measure this running node")
     parser.add_argument("--key", help="its API key (default: $SNAPBOX_API_KEY)")
     parser.add_argument("--template", default="base", help="default: base")
     parser.add_argument("--rounds", type=arguments.count, default=5, metavar="N", help="default: 5")

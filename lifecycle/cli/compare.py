@@ -46,7 +46,6 @@ def add_commands(commands: arguments.Commands) -> None:
         help="a run that takes longer has failed (default: 10m)",
     )
     arguments.add_json_option(parser)
-    parser.set_defaults(refuse=parser.error)
 
 
 def _diff(args: argparse.Namespace) -> None:

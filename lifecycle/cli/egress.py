@@ -7,32 +7,28 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lifecycle.cli.arguments import Commands, add_json_option
+from lifecycle.cli import arguments
 from lifecycle.cli.output import local_time, print_table
 from lifecycle.client import ApiError, Client, segment
+from snapstore.cli.context import printable
 
 _MAX_INPUT_BYTES = 1 << 16
 
 
-def add_commands(subparsers: Commands) -> None:
-    secret = subparsers.add_parser(
-        "secret",
-        help="set, list or delete the secrets that the gateway adds to requests",
-        description="`set` reads the value from standard input, so that it stays out of the shell's history.",
-    )
+def add_commands(commands: arguments.Commands) -> None:
+    summary = "set, list or delete the secrets that the gateway adds to requests"
+    secret = arguments.add_client_command(commands, "secret", _secret, summary)
+    secret.epilog = "`set` reads the value from standard input, so that it stays out of the shell's history."
     secret.add_argument("verb", choices=["set", "list", "delete"])
     secret.add_argument("name", nargs="?")
     secret.add_argument(
         "--randomized", action="store_true", help="give a new secret a randomized placeholder"
     )
-    add_json_option(secret)
-    secret.set_defaults(run=_secret, usage_error=secret.error)
+    arguments.add_json_option(secret)
 
-    approve = subparsers.add_parser(
-        "approve",
-        help="list the requests that wait for a person, or answer one",
-        description="With no id, lists what is waiting. With an id, allows that request once.",
-    )
+    summary = "list the requests that wait for a person, or answer one"
+    approve = arguments.add_client_command(commands, "approve", _approve, summary)
+    approve.epilog = "With no id, lists what is waiting. With an id, allows that request once."
     approve.add_argument("id", nargs="?", help="a question's id, or a unique start of one")
     answers = approve.add_mutually_exclusive_group()
     answers.add_argument(
@@ -43,15 +39,14 @@ def add_commands(subparsers: Commands) -> None:
         help="allow this sandbox all that the rule asks about this host",
     )
     answers.add_argument("--deny", dest="decision", action="store_const", const="deny", help="refuse it")
-    add_json_option(approve)
-    approve.set_defaults(run=_approve, usage_error=approve.error)
+    arguments.add_json_option(approve)
 
 
 def _secret(args: argparse.Namespace) -> int:
     if (args.verb == "list") == bool(args.name):
-        args.usage_error("list takes no name" if args.name else f"{args.verb} needs the secret's name")
+        args.refuse("list takes no name" if args.name else f"{args.verb} needs the secret's name")
     if args.randomized and args.verb != "set":
-        args.usage_error("--randomized goes with set")
+        args.refuse("--randomized goes with set")
     client = Client.from_args(args)
     if args.verb == "list":
         secrets = sorted(_all_secrets(client), key=lambda secret: secret["name"])
@@ -62,6 +57,8 @@ def _secret(args: argparse.Namespace) -> int:
         _show(args, secrets, ("NAME", "VERSION", "UPDATED", "PLACEHOLDER"), rows, "No secrets.")
     elif args.verb == "delete":
         client.request("DELETE", f"/secrets/{segment(args.name)}")
+        if args.json:
+            print(json.dumps({"deleted": args.name}))
     else:
         secret = _set(client, args, _read_value(args))
         print(json.dumps(secret) if args.json else secret["placeholder"])
@@ -80,7 +77,10 @@ def _all_secrets(client: Client) -> Iterator[Any]:
 
 def _read_value(args: argparse.Namespace) -> str:
     if sys.stdin.isatty():
-        return getpass.getpass(f"Value of {args.name}: ")
+        try:
+            return getpass.getpass(f"Value of {args.name}: ")
+        except EOFError:
+            raise SystemExit("snapbox: no value was typed") from None
     try:
         return sys.stdin.buffer.read(_MAX_INPUT_BYTES).decode("utf-8-sig").rstrip("\r\n")
     except UnicodeDecodeError:
@@ -105,7 +105,7 @@ def _set(client: Client, args: argparse.Namespace, value: str) -> Any:
 
 def _approve(args: argparse.Namespace) -> int:
     if args.decision and not args.id:
-        args.usage_error("--always and --deny need a question's id")
+        args.refuse("--always and --deny need a question's id")
     client = Client.from_args(args)
     if not args.id:
         waiting = client.request("GET", "/approvals")
@@ -115,7 +115,7 @@ def _approve(args: argparse.Namespace) -> int:
     decision = args.decision or "once"
     answered = client.request("POST", f"/approvals/{segment(args.id)}", json={"decision": decision})
     done = {"once": "Allowed once", "sandbox": "Allowed for this sandbox", "deny": "Denied"}[decision]
-    print(json.dumps(answered) if args.json else f"{done}: {_request(answered)}")
+    print(json.dumps(answered) if args.json else printable(f"{done}: {_request(answered)}"))
     return 0
 
 

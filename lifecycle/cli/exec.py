@@ -47,7 +47,6 @@ def add_commands(commands: arguments.Commands) -> None:
         "command", nargs="+", help="put -- before a command that has options"
     ).required = False
     arguments.add_json_option(parser)
-    parser.set_defaults(refuse=parser.error)
 
 
 def add_launch_options(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,6 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("file", type=_file, metavar="FILE", help="- for standard output")
     parser.add_argument("--with-env", action="store_true", help="include the values of its own variables")
     arguments.add_json_option(parser)
-    parser.set_defaults(usage_error=parser.error)
 
     parser = arguments.add_client_command(
         commands, "import", _import, "make a paused sandbox of an exported file"
@@ -46,7 +45,7 @@ def _file(text: str) -> Path | None:
 
 def _export(args: argparse.Namespace) -> None:
     if args.file is None and (args.json or sys.stdout.isatty()):
-        args.usage_error("standard output takes the file: send it to a pipe or a file, and leave out --json")
+        args.refuse("standard output takes the file: send it to a pipe or a file, and leave out --json")
     sandbox, checkpoint = parse_reference(args.sandbox)
     with Client.from_args(args) as client:
         size = client.export(

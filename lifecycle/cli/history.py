@@ -3,12 +3,10 @@
 import argparse
 import dataclasses
 import itertools
-import json
-from datetime import datetime
 from typing import NamedTuple
 
 from lifecycle.cli import arguments
-from lifecycle.cli.output import complain, local_time
+from lifecycle.cli.output import complain, local_time, print_json
 from lifecycle.client import ApiError, Checkpoint, Client
 from lifecycle.names import Reference
 from snapstore.cli import graph
@@ -59,8 +57,7 @@ def _history(args: argparse.Namespace) -> None:
         if args.graph:
             rows = _with_forks(client, rows, args.limit)
     if args.json:
-        shown = [{**dataclasses.asdict(row.entry), "sandbox": row.sandbox} for row in rows]
-        print(json.dumps(shown, default=datetime.isoformat))
+        print_json([{**dataclasses.asdict(row.entry), "sandbox": row.sandbox} for row in rows])
     elif args.graph:
         _draw(rows)
     else:

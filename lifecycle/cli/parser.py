@@ -14,6 +14,7 @@ from lifecycle.cli import (
     copy,
     demo,
     doctor,
+    egress,
     exec,
     exports,
     maintenance,
@@ -23,7 +24,6 @@ from lifecycle.cli import (
     templates,
     timetravel,
 )
-from lifecycle.cli.egress import add_commands as add_egress_commands
 from lifecycle.cli.output import complain, print_json
 from snapstore.cli.context import printable
 from snapstore.cli.parsing import PrintVersion
@@ -71,12 +71,9 @@ def make_parser() -> argparse.ArgumentParser:
         compare,
         exports,
         audit,
+        egress,
     ):
         module.add_commands(commands)
-    ours = set(commands.choices)
-    add_egress_commands(commands)
-    for name in commands.choices.keys() - ours:
-        arguments.add_service_options(commands.choices[name])
     _add_completion(commands, parser)
     return parser
 

@@ -21,7 +21,6 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument(
         "--checkpoint-commands", action="store_true", help="take a checkpoint after each command"
     )
-    parser.set_defaults(refuse=parser.error)
     pairs = {"--metadata": "to find it by, with `snapbox list`", "--env": "for every command in it"}
     for flag, purpose in pairs.items():
         parser.add_argument(

@@ -20,7 +20,6 @@ def add_commands(commands: arguments.Commands) -> None:
     ) -> argparse.ArgumentParser:
         parser = arguments.add_client_command(group, name, run, summary)
         arguments.add_json_option(parser)
-        parser.set_defaults(usage_error=parser.error)
         return parser
 
     key = commands.add_parser("key", help="create, list or revoke teams' keys")
@@ -119,7 +118,7 @@ def _quota(args: argparse.Namespace) -> None:
     names = ("sandboxes", "memory_mib", "stored_bytes", "requests_per_minute")
     limits = {name: getattr(args, name) for name in names if name in args}
     if args.team is None or not limits:
-        args.usage_error("give --team and at least one quota; `snapbox usage` shows the present ones")
+        args.refuse("give --team and at least one quota; `snapbox usage` shows the present ones")
     with _client(args) as client:
         quota = client.set_quota(args.team, **limits)
     if not _printed_as_json(args, quota):

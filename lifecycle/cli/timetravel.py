@@ -1,14 +1,11 @@
 """`snapbox checkpoint`, `rollback`, `undo`, `fork` and `adopt`."""
 
 import argparse
-import dataclasses
-import json
-from datetime import datetime
 
 from lifecycle import names
 from lifecycle.cli import arguments, history
 from lifecycle.cli.history import SHORT_ID, short_command
-from lifecycle.cli.output import complain, local_time
+from lifecycle.cli.output import complain, local_time, print_json
 from lifecycle.cli.sandboxes import add_timeout_option
 from lifecycle.client import ApiError, Client, RolledBack
 from snapstore.cli.context import printable
@@ -21,7 +18,6 @@ def add_commands(commands: arguments.Commands) -> None:
     def add(name: str, run: arguments.Run, summary: str) -> argparse.ArgumentParser:
         parser = arguments.add_client_command(commands, name, run, summary)
         arguments.add_json_option(parser)
-        parser.set_defaults(refuse=parser.error)
         return parser
 
     parser = add("checkpoint", _checkpoint, "save a sandbox as it runs, or label an older checkpoint")
@@ -57,10 +53,6 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("child", help="ID, or ID@CHECKPOINT")
 
 
-def _print_json(value: object) -> None:
-    print(json.dumps(value, default=datetime.isoformat))
-
-
 def _reference(args: argparse.Namespace, checkpoint: str | None) -> names.Reference:
     """The checkpoint comes after an `@`, or as an argument of its own."""
     found = names.parse_reference(args.sandbox)
@@ -89,14 +81,14 @@ def _checkpoint(args: argparse.Namespace) -> None:
         # Some mean months by 6m, and days by 7.
         complain(f"it is kept until {local_time(made.expires_at)}, which is {format_age(args.keep)}")
     if args.json:
-        _print_json(dataclasses.asdict(made))
+        print_json(made)
     elif args.delete is None:
         print(made.id)
 
 
 def _report(args: argparse.Namespace, sandbox: str, done: RolledBack, way_back: str) -> None:
     if args.json:
-        _print_json(dataclasses.asdict(done))
+        print_json(done)
         return
     if done.undone is not None:
         print("Undid:", printable(short_command(done.undone) or f"the adoption of {done.undone.source}"))
@@ -132,7 +124,7 @@ def _fork(args: argparse.Namespace) -> int:
         if isinstance(child, ApiError):
             complain(child)
     if args.json:
-        _print_json([{"id": child_id} for child_id in started])
+        print_json([{"id": child_id} for child_id in started])
     else:
         print(*(f"{child_id}\n" for child_id in started), sep="", end="")
     return int(len(started) < len(children))

@@ -1,5 +1,6 @@
 """The `snapbox` command."""
 
+import getpass
 import json
 import os
 import re
@@ -7,15 +8,19 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
 
+from gateway.tls.authority import Authority
 from lifecycle.cli import main, serve
-from lifecycle.client import ApiError
+from lifecycle.client import ApiError, Client
 from lifecycle.errors import ServiceError
 from tests.support.guest import qemu
 from tests.support.service import seeded_store, service  # noqa: F401
+from tests.support.simulated import SimulatedService, simulated_store
 
 SNAPBOX = [sys.executable, "-m", "lifecycle"]
 
@@ -55,6 +60,10 @@ def snapbox(request, capfd, monkeypatch):
         (["checkpoint", "x", "--keep", "6M"], "ambiguous"),
         (["create", "--timeout", "6M"], "ambiguous"),
         (["list", "--url", ""], "cannot be empty"),
+        (["bench", "--url", ""], "cannot be empty"),
+        (["secret", "set"], "needs the secret's name"),
+        (["approve", "--deny"], "need a question's id"),
+        (["quota", "--team", "a"], "at least one quota"),
         (["list", "a\u202eb"], r"a\u202eb"),
         (["fork", "x", "--count", "0"], "at least 1"),
         (["list", "--metadata", "a"], "NAME=VALUE"),
@@ -82,6 +91,39 @@ def test_a_missing_service_or_key_is_explained(options, words, capsys):
 def test_a_message_cannot_drive_the_terminal(capsys):
     assert main(["list", "--key", "k", "--url", "http://127.0.0.1:9/a\u202eb"]) == 1
     assert r"a\u202eb" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scheme", ["https", "HTTPS"])
+def test_a_certificate_is_checked_however_the_scheme_is_spelt(scheme):
+    context = Authority.generate().context("untrusted.test")
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with (
+            Client(f"{scheme}://127.0.0.1:{server.server_port}", "key") as client,
+            pytest.raises(ApiError, match="CERTIFICATE_VERIFY_FAILED"),
+        ):
+            client.me()
+
+
+def test_ctrl_d_in_place_of_a_secret_shows_no_traceback(monkeypatch):
+    def ctrl_d(prompt):
+        raise EOFError
+
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr(getpass, "getpass", ctrl_d)
+    with pytest.raises(SystemExit, match="no value was typed"):
+        main(["secret", "set", "token", "--key", "k", "--url", "http://127.0.0.1:9"])
+
+
+@pytest.mark.slow
+def test_a_key_may_end_in_a_line_break_and_deleting_a_secret_prints_json(tmp_path, capsys):
+    with SimulatedService(simulated_store(tmp_path / "store"), tmp_path / "node") as node:
+        with Client(node.url, f"{node.key}\r\n") as client:
+            client.request("POST", "/secrets", {"name": "token", "value": "hidden"})
+        assert main(["secret", "delete", "token", "--json", "--url", node.url, "--key", node.key]) == 0
+        assert json.loads(capsys.readouterr().out) == {"deleted": "token"}
+        assert node.client.request("GET", "/secrets") == []
 
 
 def test_ctrl_c_during_start_up_shows_no_traceback():
