@@ -198,12 +198,13 @@ class DirectoryBackend:
 
 
 def _helps_to_free_space(name: str, parts: Sequence[Bytes], expected: str | None) -> bool:
-    """Replacing an object, as `forget` and `delete` do, and the new objects that gc makes."""
+    """Replacing an object, as `forget` and `delete` do, telling gc of that, and the objects that gc makes."""
     if name.startswith(names.DATA):
         return not name.endswith("." + "0" * 16)  # A save writes a pack's first generation.
     if name.startswith(names.SNAPSHOTS):
         return sum(map(len, parts)) <= _MOST_STUB_BYTES
-    return expected is not None or name == names.STATE or name.startswith(names.CATALOGUES)
+    for_gc = name == names.STATE or name.startswith((names.CATALOGUES, names.LIVE + names.CHANGES))
+    return for_gc or expected is not None
 
 
 def _write_all(fd: int, parts: Sequence[Bytes]) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 from snapstore import NoSpace, Store, accounts
+from snapstore.collect import holders
 from snapstore.local.index import Index
 from tests.support.memory import MemoryBackend
 
@@ -162,6 +163,19 @@ def test_a_disk_that_fills_at_any_write(tmp_path, disk, at_write, monkeypatch, p
         if not was_filled:
             break
     assert bool(failures) == (verb in may_fail)
+
+
+@pytest.mark.parametrize("inodes", [False, True])
+def test_a_routine_gc_hears_of_a_forget_on_a_full_disk(tmp_path, disk, monkeypatch, inodes):
+    monkeypatch.setattr(holders, "SPOT_CHECKS", 0)
+    scene = Scene(tmp_path, disk, ["store"])
+    del scene.saved[scene.save("vm", scene.pages(40))]
+    scene.save("vm", scene.pages(40))
+    scene.store.gc()
+    disk.fill(inodes=inodes)
+    scene.store.forget("vm", keep_last=1)
+    assert scene.store.gc().snapshots == 1
+    scene.check()
 
 
 @pytest.mark.parametrize("inodes", [False, True])
