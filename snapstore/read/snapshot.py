@@ -152,3 +152,8 @@ class Snapshot:
         finally:
             abandon([job])
         pages.prefetch(take(locations, refused), refused, announce)
+
+
+def view_of(snapshot: Snapshot) -> View:
+    """For the engine's own servers. It is no method, since those are promised to callers."""
+    return snapshot._view

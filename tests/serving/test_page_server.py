@@ -52,6 +52,15 @@ def test_each_image_is_a_file_of_its_exact_bytes(store, server):
     assert list(server.mountpoint.iterdir()) == []
 
 
+def test_the_mount_lists_each_open_view_once(store, server):
+    snapshot = save(store, "vm", {"mem": stamped(PAGE)})
+    views = [server.attach(snapshot, prefetch=False) for _ in range(150)]
+    for view in views[::10]:
+        view.close()
+    folders = [view.path("mem").parent for number, view in enumerate(views) if number % 10]
+    assert list(server.mountpoint.iterdir()) == folders
+
+
 def test_hole_written_zeros_and_new_bytes_of_a_diff_are_served(store, server):
     save(store, "vm", {"mem": b"\xaa" * 3 * PAGE})
     with server.attach(save_diff(store, "vm", 3 * PAGE, {1: bytes(PAGE), 2: b"\xbb" * PAGE})) as view:

@@ -92,10 +92,9 @@ class FileSystem:
     def _entry(self, folder: int, after: int, name: Any, found: Any) -> int:
         if not isinstance(node := self._nodes.get(folder), Folder):
             return errno.ESTALE
-        later = [entry for entry in list(node.children.items()) if entry[1].inode > after]
-        if not later:
+        if not (entry := node.after(after)):
             return errno.ENOENT
-        text, child = min(later, key=lambda entry: entry[1].inode)
+        text, child = entry
         ffi.buffer(name, lib.PS_NAME)[:] = text.ljust(lib.PS_NAME, b"\0")
         return _describe(child, found)
 

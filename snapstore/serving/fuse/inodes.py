@@ -1,6 +1,7 @@
 """The folders and files that a mount shows."""
 
 import os
+from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from snapstore.kernel.buffers import ffi, lib, owned
@@ -24,6 +25,22 @@ class Inode:
 @dataclass(eq=False, kw_only=True)
 class Folder(Inode):
     children: dict[bytes, Inode] = field(default_factory=dict)
+    _listing: list[tuple[int, bytes, Inode]] = field(default_factory=list)
+    """The children by inode number. It is replaced, never changed, so that listing needs no lock."""
+
+    def add(self, name: bytes, child: Inode) -> None:
+        self.children[name] = child
+        self._listing = sorted([*self._listing, (child.inode, name, child)])
+
+    def remove(self, name: bytes) -> None:
+        del self.children[name]
+        self._listing = [entry for entry in self._listing if entry[1] != name]
+
+    def after(self, inode: int) -> tuple[bytes, Inode] | None:
+        """Return the child with the next higher inode number, and its name."""
+        listing = self._listing
+        at = bisect_right(listing, inode, key=lambda entry: entry[0])
+        return listing[at][1:] if at < len(listing) else None
 
 
 @dataclass(eq=False, kw_only=True)

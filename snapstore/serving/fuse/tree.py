@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from snapstore.errors import InvalidInput, NotFound
-from snapstore.read.snapshot import Snapshot
+from snapstore.read.snapshot import Snapshot, view_of
 from snapstore.serving.fuse.inodes import ROOT_INODE, File, Folder, Inode
 from snapstore.serving.pages.arrivals import Arrivals
 from snapstore.serving.pages.layers import Overlay
@@ -88,7 +88,7 @@ class MountTree:
                 overlays[image] = Overlay(self._layers / name / str(index), file.source.size)
                 file = self._file(shared, image, overlays[image])
                 file.uid = file.uid if uid is None else uid
-            folder.children[image.encode()] = file
+            folder.add(image.encode(), file)
         snapshot = shared.snapshot.id
         with self._lock:
             bases = {image: (snapshot, image) for image in overlays}
@@ -96,7 +96,7 @@ class MountTree:
             self._views[name] = _View(shared, folder, overlays, bases, snapshot, recording)
             self.nodes.update({node.inode: node for node in (folder, *folder.children.values())})
             if not self._flat:
-                self.root.children[name.encode()] = folder
+                self.root.add(name.encode(), folder)
         return self._describe(name)
 
     def find(self, inode: int) -> tuple[dict[str, Any], str] | None:
@@ -169,7 +169,8 @@ class MountTree:
                 return
             self._remove([found.folder.children[image.encode()] for image in found.overlays])
             if not self._flat:
-                del self.root.children[view.encode()], self.nodes[found.folder.inode]
+                self.root.remove(view.encode())
+                del self.nodes[found.folder.inode]
         with found.lock:
             for overlay in found.overlays.values():
                 overlay.close()
@@ -239,7 +240,7 @@ class MountTree:
         return File(
             inode=next(self._inodes),
             mode=stat.S_IFREG | (0o600 if overlay else 0o444),
-            time=shared.snapshot._view.manifest.link.time,
+            time=view_of(shared.snapshot).manifest.link.time,
             source=ServedImage(shared.snapshot, image, self._deadline_s),
             touches=shared.working_set.touches[image],
             overlay=overlay,

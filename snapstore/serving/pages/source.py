@@ -33,9 +33,11 @@ class ServedImage:
     """One image of an open snapshot. `reader` serves what is on this node, and `fetch` gets the rest."""
 
     def __init__(self, snapshot: "Snapshot", name: str, deadline_s: float) -> None:
+        from snapstore.read.snapshot import view_of
+
         self.name = name
         self._image = snapshot.image(name)
-        self.reader = snapshot._view.map(name).reader
+        self.reader = view_of(snapshot).map(name).reader
         self.size: int = self._image.size
         self.deadline_s = deadline_s
 

@@ -67,13 +67,15 @@ class WorkingSet:
     ) -> None:
         """Cover `images`, or all. With `fill`, their other pages are fetched too once the VM misses one."""
         from snapstore.read.fill import Fill
+        from snapstore.read.snapshot import view_of
 
         self._snapshot = snapshot
+        self._view = view_of(snapshot)
         self._on_trial = _ON_TRIAL if will_record else 0
-        self._pages = {name: page_count(image.size) for name, image in snapshot._view.manifest.images.items()}
+        self._pages = {name: page_count(image.size) for name, image in self._view.manifest.images.items()}
         self._images = [name for name in self._pages if images is None or name in images]
         self.touches = {name: Touches() for name in self._images}
-        self._fill = Fill(snapshot._view, self._images) if fill else None
+        self._fill = Fill(self._view, self._images) if fill else None
         self._hint: dict[str, Words] | None = None
         self._placed: dict[str, list[int]] = {name: [] for name in self._images}
         self._timer: threading.Timer | None = None
@@ -147,7 +149,7 @@ class WorkingSet:
             arrived(image, pages)
 
     def _locations(self, pages: dict[str, Words]) -> Words:
-        view = self._snapshot._view
+        view = self._view
         return joined(view.node.objects.each(lambda name: view.map(name).locate(pages[name]), pages))
 
     def _store(self, touched: dict[str, Words]) -> None:
@@ -171,7 +173,7 @@ class WorkingSet:
 
         if not self._fetched:
             return False
-        pages = self._snapshot._view.pages
+        pages = self._view.pages
         locations = self._locations({name: distinct(some) for name, some in hint.items()})
         return is_scattered(pages, pages.unbundled(locations))
 
