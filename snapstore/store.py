@@ -409,7 +409,8 @@ class Store:
     def gc(self, *, dry_run: bool = False, patience_s: float = 60, full: bool = False) -> Collected:
         """Free what nothing holds. A writer that shows no sign of life for `patience_s` is aborted.
 
-        It reads what is alive or new. With `full`, it also lists all that the store has ever held.
+        It reads what has changed since its last run. With `full`, it reads all that is alive, and lists all
+        that the store has ever held.
         """
         from snapstore.collect.collector import collect
 

@@ -4,7 +4,6 @@ import re
 import threading
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from snapstore.backends.aws_config import REGION, AwsConfig
@@ -21,9 +20,6 @@ from snapstore.errors import (
     SnapstoreError,
     Unsupported,
 )
-
-if TYPE_CHECKING:
-    pass
 
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "InternalError", "SlowDown"}

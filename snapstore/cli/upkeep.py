@@ -145,7 +145,9 @@ beside writers and readers on any node, and can be run again if it is interrupte
     parser.add_argument(
         "--dry-run", action="store_true", help="say what would go and what holds the rest; change nothing"
     )
-    parser.add_argument("--full", action="store_true", help="also list all that the store has ever held")
+    parser.add_argument(
+        "--full", action="store_true", help="look at the whole store, not only at what has changed"
+    )
     parser.add_argument(
         "--patience",
         metavar="AGE",
