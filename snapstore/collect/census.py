@@ -25,7 +25,7 @@ class Census:
         """With `fence`, no quick save whose pack is listed can write anything once this returns."""
         self._node = node
         self._reach = reach
-        catalogue = node.handshake.catalogue(state)
+        self._catalogue = catalogue = node.handshake.catalogue(state)
         entries = node.snapshots.roster.entries() if state.format > 1 else []
         notices = node.branches.notices.entries() if state.format > 1 else []
         self.objects = list_packs(node)
@@ -56,6 +56,12 @@ class Census:
         is_blind = self.lists_stubs or any(reach.writer(snapshot) == UNREADABLE for snapshot in entered)
         self.changed_branches = None if is_blind else changed
         """Those that were written to since the catalogue. None if there is no telling which."""
+
+    def accounts_for(self, packs: Iterable[str]) -> bool:
+        """Whether each is in the catalogue, or was written by a quick save or for a known snapshot."""
+        new = {names.marker_of(pack) for pack in packs if pack not in self._catalogue.packs}
+        quick = {names.marker_of(pack) for pack in self.objects.tables if names.is_joined(pack)}
+        return not new.difference(quick, map(self._reach.writer, self.snapshots))
 
     def _note_of(self, pack: str) -> Marker | Damaged | None:
         try:

@@ -163,7 +163,9 @@ class _Round:
         node, plan, reach = self._node, self._plan, self._plan.reach
         # Should someone have removed a branch's entry from the roster, what was saved on it is still safe.
         also = reach.saved_on(plan.snapshots) if self._before.format > 1 else set()
-        retained = plan.holders.look(census.changed_branches, also)
+        # A pack of no known save is a crashed writer's, or else its snapshot's entry has been removed.
+        written = census.changed_branches if census.accounts_for(plan.deleted) else None
+        retained = plan.holders.look(written, also)
         held = retained | (node.pins.pinned()[0] & census.snapshots)
         wanted = plan.holders.walked | (held & census.snapshots)
         reach.learn(wanted)

@@ -40,6 +40,10 @@ class Reach:
             snapshot for snapshot in snapshots if not isinstance(self._found.get(snapshot), Manifest)
         )
         self._found.update(zip(wanted, self._node.objects.each(read, wanted), strict=True))
+        for manifest in self.manifests(wanted):
+            # One that was lost may have been copied back, with other packs.
+            if self.unread.get(manifest.link.id) not in (None, Summary.of(manifest)):
+                raise Damaged(names.SNAPSHOTS + manifest.link.id, "it is not as the ledger has it")
 
     def learn(self, snapshots: Iterable[str]) -> None:
         """Load those that the ledger does not stand for."""
@@ -47,12 +51,11 @@ class Reach:
 
     def release(self, snapshots: Iterable[str]) -> None:
         """Take the ledger's snapshots among these out of its counts. Call it once."""
-        self.released = {one: self.unread.pop(one) for one in snapshots if one in self.unread}
-        self.load(self.released)
-        for snapshot, summary in self.released.items():
-            found = self._found[snapshot]
-            if not (isinstance(found, Manifest) and Summary.of(found) == summary):
-                raise Damaged(names.SNAPSHOTS + snapshot, "it is not as the ledger has it")
+        self.load(known := [one for one in snapshots if one in self.unread])
+        self.released = {one: self.unread.pop(one) for one in known}
+        for snapshot in known:
+            if not isinstance(found := self._found[snapshot], Manifest):
+                raise Damaged(names.SNAPSHOTS + snapshot, "it cannot be read")
             self._released_marks.add(found)
         self._unread_uses.subtract(self._released_marks.uses())
         if -self._unread_uses:

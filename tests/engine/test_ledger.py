@@ -135,6 +135,32 @@ def test_a_branch_that_was_put_back_by_hand_is_heeded_after(bucket, verb):
     assert bucket.restored("main~1") == CONTENT
 
 
+def test_a_save_whose_entry_was_lost_is_kept(bucket):
+    store, objects = bucket.node(), bucket.location.objects
+    bucket.save(store, "main", CONTENT)
+    store.gc()
+    edit(bucket, store, "main", 1)
+    (entry,) = [name for name in objects if name.startswith("live/snapshots/")]
+    del objects[entry]
+    routine_gc(bucket)
+    assert bucket.restored("main") == edited(1)
+
+
+def test_a_lost_snapshot_that_was_copied_back_is_kept(bucket, directory):
+    store, objects, backup = bucket.node(), bucket.location.objects, directory.node("backup")
+    bucket.save(store, "other", page(1))
+    before = set(objects)
+    bucket.save(store, "main", CONTENT)
+    store.copy("main", backup)
+    store.gc()
+    for name in [name for name in objects.keys() - before if name.startswith(("snap", "packs", "data"))]:
+        del objects[name]
+    store.delete("main")
+    backup.copy("main", bucket.node())
+    routine_gc(bucket)
+    assert bucket.restored("main") == CONTENT
+
+
 def test_it_frees_what_forget_released(site):
     store = site.node()
     site.save(store, "main", CONTENT)
