@@ -21,6 +21,11 @@ _ORDINARY = re.compile(r"accept(-.+)?|content-type|user-agent|origin|referer|cac
 _MIN_LITERAL = 8
 
 
+def is_randomized(reference: str) -> bool:
+    """A reference finds its secret in either case."""
+    return reference.lower().startswith(RANDOMIZED)
+
+
 @dataclass(frozen=True)
 class Header:
     name: str
@@ -39,7 +44,7 @@ class Header:
     @cached_property
     def on_request(self) -> bool:
         """With a randomized placeholder, the header goes only on requests that hold the template itself."""
-        return any(reference.startswith(RANDOMIZED) for reference in self.references)
+        return any(map(is_randomized, self.references))
 
     @cached_property
     def literals(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Protocol
 from gateway.errors import Refused, Unreachable
 from gateway.headers import Fields
 from gateway.policy.decisions import Policy, Request, may_carry
-from gateway.policy.transforms import PLACEHOLDER, RANDOMIZED, Header, check_value
+from gateway.policy.transforms import PLACEHOLDER, Header, check_value, is_randomized
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ async def secret_names(headers: Sequence[Header], store: CredentialStore) -> tup
     """For a person to read. A randomized placeholder is itself a credential, so it is never given."""
     names = []
     for reference in (reference for header in headers for reference in header.references):
-        if not reference.startswith(RANDOMIZED):
+        if not is_randomized(reference):
             names.append(reference)
         elif secret := await store.reveal(reference):
             names.append(secret.name)
@@ -61,7 +61,7 @@ def inject(
 
 def _usable(secret: Secret | None, reference: str, policy: Policy, request: Request) -> str:
     if secret is None:
-        shown = "behind a randomized placeholder" if reference.startswith(RANDOMIZED) else reference
+        shown = "behind a randomized placeholder" if is_randomized(reference) else reference
         raise Unreachable(f"the rule for {request.host} names the secret {shown}, which does not exist")
     if denial := may_carry(policy, secret.name, request):
         raise Refused(403, denial.rule, denial.reason)

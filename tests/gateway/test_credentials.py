@@ -164,8 +164,10 @@ def test_a_value_written_into_a_rule_is_sealed_hidden_and_scrubbed(rig):
     assert rig.client(rules=rules).https("api.test", "/echo").body == MASKED
 
 
-def test_a_randomized_placeholder_is_swapped_only_where_the_guest_sends_it(rig, world):
-    template = "Bearer " + rig.secret("token", VALUE, randomizedPlaceholder=True)["placeholder"]
+@pytest.mark.parametrize("prefix", [".v2.", ".V2."])
+def test_a_randomized_placeholder_is_swapped_only_where_the_guest_sends_it(rig, world, prefix):
+    placeholder = rig.secret("token", VALUE, randomizedPlaceholder=True)["placeholder"]
+    template = "Bearer " + placeholder.replace(".v2.", prefix)
     client = rig.client(rules=injecting("api.test", template))
     for headers in ({"Authorization": template}, {"Authorization": "other"}, {}):
         client.https("api.test", headers=headers)
