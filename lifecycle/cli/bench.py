@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -110,6 +111,10 @@ def run(args: argparse.Namespace) -> None:
     seconds: dict[str, list[float]] = defaultdict(list)
     added: list[int] = []
     empty_node = None
+    if args.url and (args.vmm != "auto" or args.firecracker):
+        print("snapbox: --vmm and --firecracker do nothing with --url", file=sys.stderr)
+    if args.key and not args.url:
+        print("snapbox: --key does nothing without --url", file=sys.stderr)
     with contextlib.ExitStack() as stack:
         if args.url:
             client = stack.enter_context(Client.from_args(args))

@@ -198,5 +198,8 @@ def _ask_helper(helper: str, registry: str) -> tuple[str, str]:
         raise InvalidInput(
             f"{program} gives no credentials for {registry}: {(done.stdout + done.stderr).strip()[:300]}"
         )
-    answer = json.loads(done.stdout)
-    return answer["Username"], answer["Secret"]
+    try:
+        answer = json.loads(done.stdout)
+        return answer["Username"], answer["Secret"]
+    except (ValueError, KeyError, TypeError):
+        raise InvalidInput(f"{program} gives an answer for {registry} that holds no credentials") from None

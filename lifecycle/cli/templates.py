@@ -227,7 +227,7 @@ def _builds(args: argparse.Namespace) -> None:
     path = f"/templates/{segment(args.name)}/builds"
     with Client.from_args(args) as client:
         if args.build is None:
-            found = client.request("GET", path)
+            found = client.pages(path)
         else:
             found, status = [], f"{path}/{segment(args.build)}/status"
             while page := client.request("GET", status, params={"logsOffset": len(found), "limit": 1000})[

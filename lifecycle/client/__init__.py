@@ -141,10 +141,14 @@ class Client(AuditCalls, ExportCalls, Comparing, Commands, Files, HistoryMethods
 
     def sandboxes(self, params: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
         """Every page of E2B's list, as its JSON."""
+        return self.pages("/v2/sandboxes", params)
+
+    def pages(self, path: str, params: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+        """The items of every page of a list."""
         found: list[dict[str, Any]] = []
         params = dict(params or {})
         while True:
-            with self.stream("GET", "/v2/sandboxes", params=params) as reply:
+            with self.stream("GET", path, params=params) as reply:
                 found += self._parse(reply)
             if "X-Next-Token" not in reply.headers:
                 return found

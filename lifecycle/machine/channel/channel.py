@@ -24,7 +24,6 @@ ANSWER_TIMEOUT_S = 120.0
 _FIRST_GREETING_S = 4.0
 _RETRY_S = 0.01
 _RETRY_AFTER_FAILURE_S = 1.0
-_CLOCK_REST_S = 0.5
 _KEPT_OUTPUT_BYTES = 1 << 20
 _SIZES = ("cpuCount", "memUsed", "memTotal", "memCache", "diskUsed", "diskTotal")
 
@@ -58,7 +57,6 @@ class Channel:
         self._ready = asyncio.Event()  # The session is configured, or has failed.
         self._keeper: asyncio.Task[None] | None = None
         self._clock_setter: asyncio.Task[None] | None = None
-        self._clock_due = 0.0
 
     @property
     def open_streams(self) -> int:
@@ -243,15 +241,11 @@ class Channel:
         return self._session
 
     async def _set_clock(self) -> None:
-        # Checkpoints in quick succession share one setting. The clock cannot lose more than the time between.
-        await asyncio.sleep(self._clock_due - time.monotonic())
         # A time that waited for a reconnection would be late, so first see the agent answer.
         with contextlib.suppress(ChannelError):
             if self._vsock:
                 await self.ping(ANSWER_TIMEOUT_S)
-            sent = time.monotonic()
             await self._call("clock", ANSWER_TIMEOUT_S, time_ns=time.time_ns())
-            self._clock_due = sent + _CLOCK_REST_S
 
     async def _configure(self, session: Session) -> None:
         settings = self._settings
