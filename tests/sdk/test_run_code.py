@@ -11,8 +11,7 @@ from tests.sdk.wheel import WHEEL_NAME, wheel
 from tests.support.npm import SCRIPTS, node_js
 from tests.support.service import Service, scratch_folder, seeded_store
 
-# Building the template takes four minutes under emulation.
-pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.long]
+pytestmark = [pytest.mark.guest, pytest.mark.slow, pytest.mark.timeout(1200)]
 
 _DRAW = "import random, numpy; [random.random(), numpy.random.random()]"
 
@@ -77,6 +76,7 @@ def test_plots_and_tables_come_back_as_results(sandbox):
     assert (table.data, "<table" in table.html) == ({"a": [1, 2]}, True)
 
 
+@pytest.mark.long
 def test_contexts(sandbox):
     context = sandbox.create_code_context(cwd="/tmp")
     assert sandbox.run_code("import os; os.getcwd()", context=context).text == "/tmp"
@@ -93,6 +93,7 @@ def test_the_interpreters_port_needs_a_token(node, sandbox):
     )
 
 
+@pytest.mark.long
 def test_a_wheel_installed_by_one_cell_is_imported_by_the_next(sandbox):
     sandbox.files.write(WHEEL_NAME, wheel())
     assert "Successfully installed" in "".join(sandbox.run_code(f"%pip install ./{WHEEL_NAME}").logs.stdout)
@@ -115,11 +116,13 @@ def test_charts_and_javascript_with_debians_versions(sandbox):
     assert sandbox.run_code(code, language="javascript").text == "/"
 
 
+@pytest.mark.long
 def test_a_context_that_runs_out_of_memory_says_so(sandbox):
     code = "hoard = []\nwhile True: hoard.append(b'x' * (64 << 20))"
     assert "ran out of memory" in sandbox.run_code(code, context=sandbox.create_code_context()).error.value
 
 
+@pytest.mark.long
 def test_the_interpreter_comes_back_after_a_reboot(sandbox):
     sandbox.pause()
     sandbox.connect(on_resume="reboot")

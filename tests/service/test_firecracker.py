@@ -12,10 +12,12 @@ from tests.service.guests import note, run, start_notebook
 from tests.support import kvm
 from tests.support.service import Service
 
-pytestmark = [pytest.mark.firecracker, pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.firecracker, pytest.mark.slow, pytest.mark.timeout(1800)]
+
+BEGINNING = {"refusal": 422, "booted": "disk", "resumed": "one two", "drained": (0, [])}
 
 
-def story(location, sandbox_id, firecracker):
+def story(location, sandbox_id, firecracker, with_history):
     folder, began, seen = Path(tempfile.mkdtemp()), time.monotonic(), {}
 
     def saw(name, value):
@@ -30,19 +32,22 @@ def story(location, sandbox_id, firecracker):
         start_notebook(sandbox, "one")
         sandbox.pause()
         saw("resumed", note(sandbox.connect(timeout=1800), "two"))
-        node.client.checkpoint(sandbox_id, "good")
-        saw("ran on", note(sandbox, "oops"))
-        node.client.rollback(sandbox_id, "good")
-        saw("rolled back", note(sandbox))
-        (child,) = sandbox.fork()
-        saw("forked", (note(child, "child"), note(sandbox, "parent")))
-        child.kill()
-        saw("created", note(node.create(sandbox.create_snapshot().snapshot_id)))
+        if with_history:
+            node.client.checkpoint(sandbox_id, "good")
+            saw("ran on", note(sandbox, "oops"))
+            node.client.rollback(sandbox_id, "good")
+            saw("rolled back", note(sandbox))
+            (child,) = sandbox.fork()
+            saw("forked", (note(child, "child"), note(sandbox, "parent")))
+            child.kill()
+            saw("created", note(node.create(sandbox.create_snapshot().snapshot_id)))
+        else:
+            sandbox.kill()
         saw("drained", (node.stop(), node.vmm_pids()))
     return seen
 
 
-def test_create_run_pause_resume_checkpoint_rollback_and_fork(folder):
+def tell(folder, with_history):
     firecracker = kvm.firecracker()
     # The disk comes from QEMU, and the memory is small, since Firecracker itself may run emulated.
     with Service(folder / "store", folder / "qemu") as node:
@@ -52,13 +57,18 @@ def test_create_run_pause_resume_checkpoint_rollback_and_fork(folder):
         run(sandbox, "sync")
         sandbox.pause()
         node.stop()
-    assert kvm.run(story, node.store, sandbox.sandbox_id, firecracker, timeout_s=1500) == {
-        "refusal": 422,
-        "booted": "disk",
-        "resumed": "one two",
+    return kvm.run(story, node.store, sandbox.sandbox_id, firecracker, with_history, timeout_s=1500)
+
+
+def test_boot_run_pause_and_resume(folder):
+    assert tell(folder, with_history=False) == BEGINNING
+
+
+@pytest.mark.long
+def test_checkpoint_rollback_and_fork(folder):
+    assert tell(folder, with_history=True) == BEGINNING | {
         "ran on": "one two oops",
         "rolled back": "one two",
         "forked": ("one two child", "one two parent"),
         "created": "one two parent",
-        "drained": (0, []),
     }
