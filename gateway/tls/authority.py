@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
 from typing import Self
@@ -73,7 +74,10 @@ class Authority:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["h2", "http/1.1"])
         # Other key exchanges take at least ten times as long, on the event loop. Every client has P-256.
-        context.set_ecdh_curve("X25519" if x25519 else "prime256v1")
+        context.set_ecdh_curve("prime256v1")
+        if x25519:  # It spares the client a second hello. Debian 12's Python cannot choose it.
+            with suppress(ssl.SSLError):
+                context.set_ecdh_curve("X25519")
         context.options |= ssl.OP_NO_RENEGOTIATION
         # Tickets would save nothing on this short hop, and trip clients that read and write on two threads.
         context.num_tickets = 0

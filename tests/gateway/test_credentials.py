@@ -5,6 +5,7 @@ import http.client
 import json
 import logging
 import os
+import ssl
 from urllib.parse import unquote
 
 import pytest
@@ -162,6 +163,19 @@ def test_a_value_written_into_a_rule_is_sealed_hidden_and_scrubbed(rig):
     assert CORE.decode() not in json.dumps(stored)
     assert network.show(stored)["network"]["rules"] == {**rules, **injecting("api.test", "[sealed]")}
     assert rig.client(rules=rules).https("api.test", "/echo").body == MASKED
+
+
+def test_https_is_intercepted_by_a_python_that_cannot_choose_x25519(client, world, monkeypatch):
+    choose = ssl.SSLContext.set_ecdh_curve
+
+    def as_in_debian_12(context, name):
+        if name == "X25519":
+            raise ssl.SSLError("unknown group")
+        choose(context, name)
+
+    monkeypatch.setattr(ssl.SSLContext, "set_ecdh_curve", as_in_debian_12)
+    assert client.https("api.test").status == 200
+    assert sent(world) == [[f"Bearer {VALUE}"]]
 
 
 @pytest.mark.parametrize("prefix", [".v2.", ".V2."])

@@ -165,7 +165,8 @@ def test_the_http_fuzz_targets_checks_hold_on_seeded_damage(target):
 def test_a_hello_tells_whether_it_offers_x25519():
     for group in ("X25519", "prime256v1"):
         context, sent = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO()
-        context.set_ecdh_curve(group)
+        if group != "X25519":  # That is among the defaults, and Debian 12's Python cannot choose it.
+            context.set_ecdh_curve(group)
         with pytest.raises(ssl.SSLWantReadError):
             context.wrap_bio(ssl.MemoryBIO(), sent, server_hostname="a.test").do_handshake()
         assert classify(sent.read()).offers_x25519 == (group == "X25519")
