@@ -22,7 +22,7 @@ from snapstore.limits import PAGE
 from snapstore.refs import history, moves, retention
 from snapstore.refs.node import ConnectedNode
 from snapstore.refs.records import Records
-from snapstore.refs.revs import Resolved, resolve
+from snapstore.refs.revs import Resolved, complete_id, resolve
 from snapstore.results import (
     BranchInfo,
     Collected,
@@ -347,6 +347,8 @@ class Store:
                 discard(node, target, unreadable)
             if deleted or staged:
                 return
+            # A branch that is made under this name meanwhile must not stand for its head.
+            target = complete_id(node, target)
         retention.delete_snapshot(node, self._durable(target).id, epoch)
 
     def forget(

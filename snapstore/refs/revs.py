@@ -52,6 +52,11 @@ def _find(node: ConnectedNode, name: str, seen: Seen | None) -> Resolved:
     branch = (seen or node.branches.read(name)).branch
     if branch.line:
         return Resolved(branch.line.head, branch)
+    return Resolved(complete_id(node, name), None)
+
+
+def complete_id(node: ConnectedNode, name: str) -> str:
+    """For a name that is no branch's."""
     matches = []
     if _SHORTEST_PREFIX <= len(name) < names.ID_DIGITS and fields.is_hex(prefix := name.lower()):
         spooled = [entry.id for entry in node.spool.entries() if entry.id.startswith(prefix)]
@@ -60,4 +65,4 @@ def _find(node: ConnectedNode, name: str, seen: Seen | None) -> Resolved:
         raise InvalidInput(f"{name!r} is ambiguous: it starts {', '.join(matches[:5])}")
     if not matches:
         raise NotFound(f"there is no branch or snapshot {name!r}")
-    return Resolved(matches[0], None)
+    return matches[0]

@@ -261,3 +261,15 @@ def test_of_two_racing_saves_the_loser_is_told(site):
     with pytest.raises(Conflict, match="another writer moved"):
         site.save(store, "main", OLD, progress=lambda *_: site.save(rival, "main", KEPT))
     assert site.restored("main") == KEPT
+
+
+def test_deleting_a_branch_that_comes_and_goes_releases_nothing_of_other_branches(bucket):
+    other, deleter = bucket.node(), bucket.hooked()
+    old = bucket.save(other, "main", OLD).id
+    bucket.save(other, "main", KEPT)
+    deleter.backend.before("get", "branches/brief", lambda: other.fork(old, "brief"), skip=1)
+    deleter.backend.before("list", "pins/", lambda: other.delete("brief"))
+    with pytest.raises(NotFound, match="no branch or snapshot 'brief'"):
+        deleter.delete("brief")
+    other.gc()
+    assert bucket.restored("main~1") == OLD
