@@ -5,7 +5,7 @@ import lzma
 import tarfile
 import zlib
 from collections.abc import Iterator
-from typing import IO, Self
+from typing import IO, Any
 
 from snapstore.errors import InvalidInput
 
@@ -23,12 +23,11 @@ _HEADERS = (
 class _BoundedEntry(tarfile.TarInfo):
     """tarfile reads an extended header into memory, whatever size it claims."""
 
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        entry = super().frombuf(buf, encoding, errors)
-        if entry.size < 0 or (entry.type in _HEADERS and entry.size > _MAX_HEADER_BYTES):
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. Its newer releases do not call `frombuf`."""
+        if self.size < 0 or (self.type in _HEADERS and self.size > _MAX_HEADER_BYTES):
             raise tarfile.ReadError("an entry's header has an impossible size")
-        return entry
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 @contextlib.contextmanager

@@ -120,8 +120,8 @@ class Service(LocalNode):
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600, **options)
 
     def events(self):
-        """The lines of its log that are JSON."""
-        return [json.loads(line) for line in self.log.read_text().splitlines() if line.startswith("{")]
+        """The lines of its log that are JSON. The last may be only half written."""
+        return [json.loads(line) for line in self.log.read_text().split("\n")[:-1] if line.startswith("{")]
 
     def vmm_pids(self):
         """The VMMs that it has started and that still run."""
