@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import ssl
 import statistics
 import subprocess
 import sys
@@ -41,6 +42,14 @@ _SHAPES = [
     ("a new connection each, 4 at once", ("rate", 4, True, None), 3),
     ("a new connection each, from a client that offers only X25519", ("rate", 4, True, "X25519"), 3),
 ]
+
+
+def _can_choose_x25519() -> bool:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ecdh_curve("X25519")
+    except ssl.SSLError:
+        return False
+    return True
 
 
 class Proxy(NamedTuple):
@@ -150,6 +159,9 @@ def main() -> None:
         # First, while no earlier load has grown the heap.
         (our_growth, our_speed), (growth, speed) = (proxy.download(args.download_mib) for proxy in proxies)
         for name, load, target in _SHAPES:
+            if "X25519" in load and not _can_choose_x25519():
+                table.note(f"Left out, since this Python cannot choose that group: {name}.")
+                continue
             rounds = [
                 [*proxies[0].rate(*load, args.seconds), *proxies[1].rate(*load, args.seconds)]
                 for _ in range(args.rounds)
