@@ -33,9 +33,10 @@ test-long:
 	@scripts/setup test
 	$(BIN)/pytest -m long
 
+# A process for each file: threads of E2B's SDK would stay behind in the last file's network namespace.
 test-deploy:
 	@scripts/setup deploy
-	$(BIN)/pytest -m deploy tests/deploy
+	failed=0; for file in tests/deploy/test_*.py; do $(BIN)/pytest -m deploy $$file || failed=1; done; exit $$failed
 
 lint:
 	@scripts/setup lint
