@@ -77,11 +77,12 @@ class ThreadPool(ThreadPoolExecutor):
                 if rested and alarm in self._sleepers:
                     self._sleepers.remove(alarm)
                 elif rested:
-                    alarm.acquire()  # It was woken just as its time ran out.
+                    alarm.acquire(blocking=False)  # It was woken just as its time ran out.
                 if self._jobs:
                     return self._jobs.popleft()
                 if rested or self._closed:
-                    self._workers.remove(threading.current_thread())
+                    # Ctrl-C can stop `submit` before it has counted this thread.
+                    self._workers.discard(threading.current_thread())
                     return None
                 self._sleepers.append(alarm)
             rested = not alarm.acquire(timeout=IDLE_S)

@@ -148,48 +148,58 @@ def both(*words):
     return [list(words)] * 2
 
 
+@pytest.mark.long
 def test_auto_chooses_firecracker_which_boots_a_disk_whose_memory_it_cannot_load(seen):
     assert seen["driver"].name == "firecracker"
     assert "needs the VMM 'qemu'" in seen["refusal"]
 
 
+@pytest.mark.long
 def test_create_run_pause_and_resume(seen):
     assert seen["resumed"] == (both("created"), "sleep")
 
 
+@pytest.mark.long
 def test_a_resumed_guest_reaches_the_tap_of_its_namespace(seen):
     assert GATEWAY_MAC in seen["network"]
 
 
+@pytest.mark.long
 def test_a_download_across_a_checkpoint_is_whole(seen):
     assert seen["download"].split()[0] == hashlib.md5(DOWNLOADED).hexdigest()
     assert seen["kinds"][:2] == ["whole", "whole" if (1, 10) <= seen["version"] < (1, 13) else "Diff"]
 
 
+@pytest.mark.long
 def test_a_power_off_leaves_firecracker_running_and_shows_on_the_console(seen):
     assert seen["powered_off"] is None
 
 
+@pytest.mark.long
 def test_a_loaded_vm_is_checkpointed_by_a_diff_and_rolls_back_to_it(seen):
     assert seen["kinds"][2] == "Diff"
     assert seen["rolled_back"] == both("created", "loaded")
     assert seen["bytes"][1] < seen["bytes"][0]
 
 
+@pytest.mark.long
 def test_the_pages_of_a_diff_whose_save_failed_are_in_the_next_checkpoint(seen):
     assert seen["kinds"][3:5] == ["Diff", "Diff"]
     assert seen["after_failed_save"] == both("created", "loaded", "unsaved")
 
 
+@pytest.mark.long
 def test_a_lost_diff_is_followed_by_a_full(seen):
     assert seen["kinds"][5:] == ["whole"]
     assert seen["after_failed_cut"] == both("created", "loaded", "unsaved", "uncut")
 
 
+@pytest.mark.long
 def test_forks_have_memory_and_disks_of_their_own(seen):
     assert seen["forks"] == (both("created", "loaded", "one"), both("created", "loaded", "other"))
 
 
+@pytest.mark.long
 def test_each_vmm_has_its_own_user_root_network_and_limits_and_leaves_nothing(seen):
     one, other = seen["jails"]
     assert len({0, one["uid"], other["uid"]}) == 3
