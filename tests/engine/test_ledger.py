@@ -11,6 +11,8 @@ from snapstore.collect import holders, plan
 from tests.support.images import page, pages, patched
 from tests.support.ledgers import assert_ledger_is_exact, ledger_of
 
+pytestmark = pytest.mark.slow
+
 CONTENT = pages(64)
 
 

@@ -27,6 +27,7 @@ def test_what_is_allowed_leaves_through_the_proxy(rig, world, tls):
     assert b"is not valid" in client.https("wrong-certificate.test").body
 
 
+@pytest.mark.slow
 def test_a_proxy_that_fails_or_is_out_of_bounds_is_not_gone_round(rig, world):
     def reply(proxy):
         return rig.client(allowOut=["api.test"], egressProxy=proxy).https("api.test")

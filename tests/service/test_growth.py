@@ -50,6 +50,7 @@ def test_the_threads_of_a_burst_end_while_a_trickle_goes_on(monkeypatch):
     uvloop.run(burst())
 
 
+@pytest.mark.slow
 def test_no_job_is_lost_to_a_thread_that_is_ending(monkeypatch):
     monkeypatch.setattr(threads, "IDLE_S", 0.0001)
     with threads.ThreadPool(2, "test") as pool:
