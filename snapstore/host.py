@@ -61,6 +61,11 @@ class Host:
     def below(self, count: int) -> int:
         return int.from_bytes(self.random(6), "little") % count
 
+    def some(self, items: list[_T], count: int) -> list[_T]:
+        """Return at most `count` neighbours, from a random place."""
+        start = self.below(len(items)) if len(items) > count else 0
+        return (items[start:] + items[:start])[:count]
+
     def time(self) -> float:
         return round(time.time(), 3)
 

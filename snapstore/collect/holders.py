@@ -32,7 +32,7 @@ class Holders:
         self._before = ledger.branches
         self._full = full
         self._history = _History(node, ledger)
-        self._suspects = set(self._some_branches())
+        self._suspects = set(node.host.some(sorted(self._before), SPOT_CHECKS))
         self.branches: dict[str, Holder] = {}
         self.changed: set[str] = set()
         """The branches that are not as the ledger has them."""
@@ -70,8 +70,3 @@ class Holders:
         distinct = list(dict.fromkeys(branches))
         walks = self._node.objects.each(lambda lines: frozenset(self._history.retained(lines)), distinct)
         return dict(zip(distinct, walks, strict=True))
-
-    def _some_branches(self) -> list[str]:
-        known = sorted(self._before)
-        start = self._node.host.below(len(known)) if len(known) > SPOT_CHECKS else 0
-        return (known[start:] + known[:start])[:SPOT_CHECKS]

@@ -83,8 +83,7 @@ def _some_record_entries(node: ConnectedNode) -> list[tuple[str, str]]:
         # One numerous kind of record must not hide those that sort after it.
         letter = ascii_lowercase[node.host.below(len(ascii_lowercase))]
         entries = sorted({*entries, *node.records.roster.entries(letter, _LISTED_AT_A_TIME)})
-    start = node.host.below(len(entries)) if len(entries) > _RECORDS_AT_A_TIME else 0
-    return (entries[start:] + entries[:start])[:_RECORDS_AT_A_TIME]
+    return node.host.some(entries, _RECORDS_AT_A_TIME)
 
 
 def _clear(kind: Branches | RecordObjects, entry: tuple[str, str]) -> None:
