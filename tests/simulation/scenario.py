@@ -3,20 +3,24 @@
 `python -m tests.simulation.scenario FIRST COUNT` runs many seeds.
 """
 
+import gc
 import os
 import shutil
 import sys
 import tempfile
 from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
 from snapstore import Conflict, NotFound, Store, Unavailable
 from snapstore.backends.objects import create_config
 from snapstore.collect import holders, plan
+from snapstore.formats import names
+from snapstore.formats.branch import Branch
 from snapstore.formats.snapshot import STUB_SIZES
+from snapstore.refs import snapshots
 from tests.simulation.roles import RECORD_NAMES, Owner, keeper, upgrader
 from tests.simulation.world import Crash, ReadOnly, SeededHost, World
 from tests.support.images import patched, write_sparse
@@ -328,8 +332,18 @@ def simulate(seed, cast=None, start=None):
         shutil.rmtree(folder)
 
 
+def remember_parsing():
+    """Seeds parse the same few names and objects again and again, which is a fifth of a long run."""
+    pure = [(names, name) for name in ("quote", "unquote", "is_ours", "parse_entry", "id_in", "entry_name")]
+    for owner, name in (*pure, (snapshots, "decode_snapshot"), (Branch, "decode")):
+        setattr(owner, name, lru_cache(1024)(getattr(owner, name)))
+
+
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
+    remember_parsing()
+    gc.freeze()
+    gc.set_threshold(50_000)
     totals = Counter()
     for seed in range(first, first + count):
         scenario = simulate(seed)

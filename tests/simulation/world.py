@@ -146,7 +146,8 @@ class Actor:
     def __init__(self, world, name):
         self.world = world
         self.name = name
-        self.turn = threading.Semaphore(0)
+        self.turn = threading.Lock()
+        self.turn.acquire()
         self.wakes_at = 0
         self.dead = False
 
