@@ -16,7 +16,7 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 
 SECRET = "s3cr3t-value"
-GET = [
+_REQUEST = [
     (":method", "POST"),
     (":scheme", "https"),
     (":authority", "a.test"),
@@ -210,11 +210,11 @@ def _http2_seeds():
     client, server = (H2Connection(H2Configuration(side)) for side in (True, False))
     client.initiate_connection()
     server.initiate_connection()
-    client.send_headers(1, [*GET, ("content-length", "2")])
+    client.send_headers(1, [*_REQUEST, ("content-length", "2")])
     client.send_data(1, b"hi", pad_length=3)
     client.send_headers(1, [("sum", "1")], end_stream=True)
-    client.send_headers(3, GET, end_stream=True, priority_weight=3)
-    client.send_headers(5, GET)
+    client.send_headers(3, _REQUEST, end_stream=True, priority_weight=3)
+    client.send_headers(5, _REQUEST)
     client.ping(bytes(8))
     sent = client.data_to_send()
     server.receive_data(sent)
@@ -246,7 +246,7 @@ TARGETS = {
     "http2": (check_http2, _http2_seeds()),
     "hpack": (
         check_hpack,
-        [b"|".join([b"\x3f\x30", _ENCODER.encode(GET), _ENCODER.encode(GET, huffman=False)])],
+        [b"|".join([b"\x3f\x30", _ENCODER.encode(_REQUEST), _ENCODER.encode(_REQUEST, huffman=False)])],
     ),
     "grpc": (check_grpc, [b"\0\0\0\0\x0c" + SECRET.encode() + b"\1" + len(_ZIPPED).to_bytes(4) + _ZIPPED]),
 }

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import httpx
@@ -20,23 +19,11 @@ from packaging.version import Version
 import lifecycle.agent
 from lifecycle.api import envd
 from lifecycle.machine.channel import Channel, GuestSettings
+from tests.support.service import eventually
 
 AGENT = Path(lifecycle.agent.__file__).parent
 SETTINGS = GuestSettings(user=getpass.getuser())
 TOKEN = "token-of-the-test"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def eventually(condition, timeout_s=60):
-    give_up = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < give_up, "the condition never held"
-        time.sleep(0.02)
-    return value
 
 
 def stop_tree(process):

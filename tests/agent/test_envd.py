@@ -9,7 +9,6 @@ import random
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -18,7 +17,8 @@ from e2b import CommandExitException, FileType, InvalidArgumentException, Sandbo
 from lifecycle.api import envd
 from lifecycle.api.envd.multipart import Parts
 from lifecycle.machine.channel import GuestError
-from tests.agent.harness import TOKEN, eventually
+from tests.agent.harness import TOKEN
+from tests.support.service import eventually, process_state
 
 STREAMING = {"content-type": "application/connect+json"}
 OCTETS = {"content-type": "application/octet-stream"}
@@ -40,10 +40,7 @@ def stream_call(front, method, body, **headers):
 
 
 def alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+    return process_state(pid) not in (None, "Z")
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,10 @@ import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
-from tests.agent.harness import AGENT, eventually, free_port, stop_tree
+from tests.agent.harness import AGENT, stop_tree
 from tests.support.npm import SCRIPTS, node_js
+from tests.support.proxy import free_ports
+from tests.support.service import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +28,7 @@ def serving(folder, *options):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    port = free_port()
+    port = free_ports(1)[0]
     options = ["--port", str(port), "--environment-file", folder / "environment.json", *options]
     # The host's /etc/profile may reset PATH.
     (folder / ".profile").write_text(f"export PATH={shlex.quote(os.environ['PATH'])} FROM_PROFILE=yes\n")
@@ -346,7 +348,7 @@ def test_a_language_that_the_sandbox_lacks_is_named(front, tmp_path):
 
 
 def test_a_sandbox_with_no_interpreter_names_the_template(front, monkeypatch):
-    front.port_options["port"] = port = free_port()
+    front.port_options["port"] = port = free_ports(1)[0]
     monkeypatch.setattr("lifecycle.api.envd.routes.INTERPRETER_PORT", port)
     with pytest.raises(TimeoutException, match="needs the template code-interpreter-v1"):
         front.sandbox(Sandbox).run_code("1")

@@ -12,7 +12,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
-from tests.agent.harness import eventually, free_port
+from tests.support.proxy import free_ports
+from tests.support.service import eventually
 
 SECRETS = {
     "X-Access-Token": "secret",
@@ -93,7 +94,7 @@ def test_both_bodies_stream(front):
 
 
 def test_a_closed_port_is_named_as_the_sdk_expects(front):
-    response = front.http.get("/", headers={"E2b-Sandbox-Port": str(free_port())})
+    response = front.http.get("/", headers={"E2b-Sandbox-Port": str(free_ports(1)[0])})
     assert response.status_code == 502
     assert "port is not open" in response.json()["message"]
 
@@ -199,4 +200,6 @@ def test_a_refused_handshake_keeps_its_status(front):
     ):
         pass
     with pytest.raises(InvalidStatus, match="502"):
-        connect(front.url.replace("http", "ws"), additional_headers={"E2b-Sandbox-Port": str(free_port())})
+        connect(
+            front.url.replace("http", "ws"), additional_headers={"E2b-Sandbox-Port": str(free_ports(1)[0])}
+        )

@@ -12,7 +12,7 @@ import httpx
 import pytest
 from e2b import InvalidArgumentException
 
-from tests.agent.harness import eventually
+from tests.support.service import eventually
 
 PIECE = 200_000
 

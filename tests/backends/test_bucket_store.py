@@ -10,10 +10,10 @@ from snapstore import bench
 from snapstore.backends.s3 import S3Backend
 from snapstore.errors import Conflict, Denied, NoSuchBucket, NotAStore, Unavailable, Unsupported, WrongKey
 from snapstore.store import Store
+from tests.support.images import PAGE
 
 pytestmark = pytest.mark.s3
 
-PAGE = 4096
 A, B = (random.Random(seed).randbytes(1024 * PAGE) for seed in (1, 2))
 
 
@@ -271,9 +271,10 @@ def test_gc_sees_the_branch_beyond_the_first_1000_keys(nodes, s3_server, monkeyp
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
     store = nodes.init()
     nodes.save(store, "last", A)
-    # Names that are no branch's fill the first page, at a fifth of the requests that forks would take.
+    # Names that are no branch's fill the first page of both listings, in fewer requests than forks take.
+    fillers = [f"{folder}branches/=filler{number}" for folder in ("", "live/") for number in range(1000)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda number: store.backend.put(f"branches/=filler{number}", [b""]), range(1000)))
+        list(pool.map(lambda name: store.backend.put(name, [b""]), fillers))
     assert [branch.name for branch in store.list()] == ["last"]
     assert store.gc(patience_s=0).snapshots == 0
     assert nodes.restored("last") == A

@@ -216,11 +216,13 @@ def error(status, code, more="", **headers):
     ],
 )
 def test_the_region_is_found_once_and_before_any_large_body(serve, redirect):
-    wrong = []
+    wrong, uploaded = [], []
 
     def answer(request):
         if "/eu-west-1/s3/" in request.headers["authorization"]:
-            return reply(b"x" if request.body() in (b"", DATA) else b"")
+            if request.method == "PUT":
+                uploaded.append(request.body() == DATA)
+            return reply(b"x")
         if request.method == "HEAD":
             return reply(status=301, x_amz_bucket_region="eu-west-1")
         wrong.append(request.method)
@@ -230,7 +232,7 @@ def test_the_region_is_found_once_and_before_any_large_body(serve, redirect):
     _, backend = serve(answer)
     backend.put("x", [DATA])
     S3Backend("s3://bucket/another").put("x", [DATA])
-    assert read(backend) == b"x" and wrong == ["GET"]
+    assert read(backend) == b"x" and wrong == ["GET"] and uploaded == [True, True]
 
 
 def test_a_refusal_in_the_middle_of_an_upload_is_reported(serve):

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from snapstore.cli import main
+from tests.support.images import PAGE
 
-PAGE = 4096
 CHECKOUT = Path(__file__).parents[2]
 
 
@@ -19,14 +19,6 @@ def image(seed, pages=64, tail=0):
     """Distinct pages, then zeros, then a part of a page."""
     chance = random.Random(seed)
     return chance.randbytes(pages * PAGE) + bytes(pages // 2 * PAGE) + chance.randbytes(tail)
-
-
-def write_diff(path, size, pages):
-    with open(path, "wb") as file:
-        file.truncate(size)
-        for number, page in pages.items():
-            file.seek(number * PAGE)
-            file.write(page)
 
 
 def contents(folder):

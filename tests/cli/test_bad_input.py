@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from snapstore.formats import envelope
-from tests.cli.shell import PAGE, contents, image, write_diff
+from tests.cli.shell import contents, image
+from tests.support.images import PAGE, write_sparse
 
 A, B = image(1), image(2)
 
@@ -103,9 +104,9 @@ def test_an_unreadable_file(sh, unchanged):
 
 def test_a_diff_of_the_wrong_length_or_on_a_stale_parent(sh, unchanged):
     stale, head = unchanged
-    write_diff("diff", len(B) + PAGE, {0: A[:PAGE]})
+    write_sparse("diff", len(B) + PAGE, {0: A[:PAGE]})
     assert str(len(B)) in sh.fails(f"save vm mem=diff --diff mem --parent {head}").replace(",", "")
-    write_diff("diff", len(B), {0: A[:PAGE]})
+    write_sparse("diff", len(B), {0: A[:PAGE]})
     assert "head" in sh.fails(f"save vm mem=diff --diff mem --parent {stale}")
 
 
@@ -142,7 +143,7 @@ def test_a_folder_or_file_that_is_not_a_store(sh, line):
 
 
 def test_reading_does_not_create_a_store(sh):
-    assert "store" in sh.fails("list")
+    assert "not a snapstore store" in sh.fails("list")
     assert not Path("store").exists()
 
 

@@ -10,7 +10,8 @@ import pytest
 from snapstore.cli import graph
 from snapstore.cli.parsing import COMMANDS
 from snapstore.results import LogEntry
-from tests.cli.shell import PAGE, contents, image, write_diff
+from tests.cli.shell import contents, image
+from tests.support.images import PAGE, write_sparse
 
 A, B, C = image(1, tail=100), image(2, tail=100), image(3, tail=100)
 
@@ -28,7 +29,7 @@ def test_save_and_restore(sh):
 
 def test_a_diff_keeps_holes_and_written_zeros_apart(sh):
     parent = sh.save("vm", b"\xaa" * 3 * PAGE)
-    write_diff("diff", 3 * PAGE, {1: bytes(PAGE), 2: b"\xbb" * PAGE})
+    write_sparse("diff", 3 * PAGE, {1: bytes(PAGE), 2: b"\xbb" * PAGE})
     sh(f"save vm --diff mem mem=diff --parent {parent[:8]}")
     assert sh.restored("vm") == b"\xaa" * PAGE + bytes(PAGE) + b"\xbb" * PAGE
     sh("save new mem=diff --diff mem --parent none")

@@ -132,6 +132,7 @@ def test_a_fork_during_its_parents_deletion(bucket):
     bucket.save(other, "main", OLD)
     writer.backend.before("swap", "branches/fork", lambda: (other.delete("main"), other.gc(dry_run=True)))
     writer.fork("main", "fork")
+    assert writer.backend.fired
     collect_and_check(bucket, fork=OLD)
 
 

@@ -33,7 +33,6 @@ class Peer:
     def __init__(self, connection, client=True):
         self.socket = connection
         self.messages = defaultdict(Message)
-        self.goaway = None
         self.opens_windows = True
         checks = {"validate_outbound_headers": False, "normalize_outbound_headers": False}
         self.h2 = H2Connection(H2Configuration(client, "latin-1", **checks))
@@ -60,8 +59,6 @@ class Peer:
                     self.messages[event.stream_id].ended = True
                 case h2.events.StreamReset():
                     self.messages[event.stream_id].reset = event.error_code
-                case h2.events.ConnectionTerminated():
-                    self.goaway = event
         with suppress(OSError):
             self.flush()
 

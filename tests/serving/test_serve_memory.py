@@ -251,7 +251,7 @@ def test_no_vm_is_left_hanging_when_the_server_ends(store, serve, path, number):
 @pytest.mark.parametrize(
     ("images", "name", "cause"),
     [
-        ({"disk": b"x"}, "socket", "mem"),
+        ({"disk": b"x"}, "socket", "no image 'mem'"),
         ({"mem": b"x"}, "socket", "no guest's memory"),
         ({"mem": bytes(PAGE)}, "store", "is not a socket"),
         ({"mem": bytes(PAGE)}, "missing/socket", "cannot listen on"),
