@@ -13,7 +13,9 @@ for name in [
     name for name in os.environ if name.startswith(("AWS_", "PG", "E2B_", "SNAPBOX_API", "SNAPBOX_SECRET"))
 ]:
     del os.environ[name]
-for name in ("SNAPSTORE_STORE", "SNAPSTORE_KEY", "SNAPSTORE_KEY_FILE", "SNAPBOX_DATABASE"):
+for name in ("SNAPSTORE_STORE", "SNAPSTORE_KEY", "SNAPSTORE_KEY_FILE"):
+    os.environ.pop(name, None)
+for name in ("SNAPBOX_URL", "SNAPBOX_DATABASE", "SNAPBOX_NODE_SECRET", "SNAPBOX_PLACEMENT"):
     os.environ.pop(name, None)
 for name in ("http_proxy", "https_proxy", "all_proxy"):
     os.environ.pop(name, None)
