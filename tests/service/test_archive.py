@@ -69,7 +69,7 @@ def test_a_history_stays_what_a_plain_model_says(seed, now, monkeypatch, tmp_pat
         (retention, "RECENT", 2),
     ]:
         monkeypatch.setattr(module, name, value)
-    rng, held = random.Random(seed), []
+    rng, held, compared = random.Random(seed), [], []
     stored = FailingRecords(rng)
     store = SimpleNamespace(forget=lambda branch, keep, **_: held.append(set(keep)))
     settings = NodeSettings("", "", tmp_path, keep_history=(Tier(0, 60), Tier(5, 150)))
@@ -117,6 +117,7 @@ def test_a_history_stays_what_a_plain_model_says(seed, now, monkeypatch, tmp_pat
             await compare(timeline, step % 10 == 0)
             most = max(most, len(timeline.record.archive))
         assert most > 3 and any(now.s - times[old] > 150 for old in times.keys() - kept)
+        assert compared, "the branch was never told what to keep"
         await records.archive.clear(timeline.record)
         assert list(stored.values) == [f"sandboxes/{name}"]
 
@@ -127,7 +128,9 @@ def test_a_history_stays_what_a_plain_model_says(seed, now, monkeypatch, tmp_pat
             assert now.s - times[thinned] >= 60 and thinned not in (*labels.values(), timeline.record.head)
             kept.remove(thinned)
         assert ids == kept and len(timeline) == len(kept)
-        assert not held or held.pop() == set(kept)
+        if held:
+            assert held[-1] == set(kept)
+            compared.append(held[-1])
         held.clear()
         assert {e.label: e.id for e in entries if e.label} == {k: v for k, v in labels.items() if v}
         if thoroughly:

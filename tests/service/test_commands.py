@@ -72,7 +72,8 @@ def snapbox(request, capfd, monkeypatch):
 def test_wrong_usage_exits_with_2_and_names_the_cause(arguments, words, capsys):
     with pytest.raises(SystemExit) as exited:
         main(arguments)
-    assert exited.value.code == 2 and words in capsys.readouterr().err
+    # The lines before the last give the usage, which names every option.
+    assert exited.value.code == 2 and words in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_every_name_finds_its_checkpoint(node):
     assert state(node, name) == "1"
     save(node, name, "4", "head")
     save(node, name, "5")
-    # A label wins, as it did before `head` meant anything; and steps follow the line, not the list.
+    # A label named `head` wins over the head, and steps follow the line, not the list.
     assert client.find_checkpoint(name, "head~1").id == one.id
 
 

@@ -98,7 +98,7 @@ def test_a_pool_that_makes_no_sense_is_refused(tmp_path, capsys, monkeypatch, op
         status = main(["serve", "--store", str(tmp_path), "--state-dir", str(tmp_path), "--warm", *options])
     except SystemExit as usage:
         status = usage.code
-    assert status and cause in capsys.readouterr().err
+    assert status and cause in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.guest

@@ -1,5 +1,6 @@
 """Keys, teams' names, and prefixes of ids."""
 
+import contextlib
 import json
 import time
 
@@ -11,6 +12,7 @@ from lifecycle.cluster.teams import TRUSTED_S
 from lifecycle.records.models import Sandbox
 from snapstore.store import Store
 from tests.support.service import eventually
+from tests.support.simulated import SimulatedService
 from tests.teams.conftest import NODE_SECRET, Member, refused
 
 pytestmark = pytest.mark.slow
@@ -34,9 +36,13 @@ def test_a_key_works_on_every_node_at_once_and_is_neither_stored_nor_logged(clus
     admin.ok(two, "PUT", f"/sandboxes/{sandbox_id}/network", json={"denyOut": ["192.0.2.0/24"]})
 
     secret = admin.key[-48:]
-    files = [path for path in cluster.folder.rglob("*") if path.is_file() and "cache" not in path.parts]
-    assert any(admin.id.encode() in path.read_bytes() for path in files if "store" in path.parts)
-    assert not [path for path in files if secret.encode() in path.read_bytes()]
+    files = {}
+    for path in cluster.folder.rglob("*"):
+        if path.is_file() and "cache" not in path.parts:
+            with contextlib.suppress(FileNotFoundError):  # A lease is written aside, and then renamed.
+                files[path] = path.read_bytes()
+    assert any(admin.id.encode() in content for path, content in files.items() if "store" in path.parts)
+    assert not [path for path, content in files.items() if secret.encode() in content]
     # The owner's lines name the key too, though the request came to it from another node.
     for node in (one, two):
         (line,) = eventually(
@@ -54,7 +60,7 @@ def test_a_key_works_on_every_node_at_once_and_is_neither_stored_nor_logged(clus
 
 
 def test_revocation_and_expiry_end_a_key_on_every_node(one, two, member):
-    key, brief = member(), member(role="admin", expires_s=3)
+    key, brief = member(), member(role="admin", expires_s=TRUSTED_S)
     assert key(two, "GET", "/me").is_success and brief(two, "GET", "/me").is_success
     refused(brief(one, "POST", "/keys", json={}), 403, "must expire")
     one.client.revoke_key(key.id)
@@ -141,11 +147,8 @@ def test_an_audit_log_stays_its_teams_after_the_kill(one, member):
     sandbox_id = user.create(one)
     user.ok(one, "PUT", f"/sandboxes/{sandbox_id}/network", json={"denyOut": ["192.0.2.0/24"]})
     user.ok(one, "DELETE", f"/sandboxes/{sandbox_id}")
-    for node in (one,):
-        assert [line["sandbox"] for line in user.ok(node, "GET", f"/sandboxes/{sandbox_id}/audit")] == [
-            sandbox_id
-        ]
-        refused(other(node, "GET", f"/sandboxes/{sandbox_id}/audit"), 404)
+    assert [line["sandbox"] for line in user.ok(one, "GET", f"/sandboxes/{sandbox_id}/audit")] == [sandbox_id]
+    refused(other(one, "GET", f"/sandboxes/{sandbox_id}/audit"), 404)
 
 
 def test_a_prefix_names_one_of_the_teams_sandboxes(cluster, one, two, member, tmp_path):
@@ -189,8 +192,6 @@ def test_nodes_need_their_own_secret_and_a_caller_cannot_name_itself(cluster, on
 
 
 def test_the_commands_from_an_old_store_to_a_second_team(cluster, tmp_path):
-    from tests.support.simulated import SimulatedService
-
     with (
         Store.init(tmp_path / "store", format_version=1, cache=tmp_path / "c", spool=tmp_path / "s") as store,
         SimulatedService(str(tmp_path / "store"), tmp_path / "node") as node,
