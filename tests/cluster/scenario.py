@@ -333,7 +333,7 @@ def simulate(seed, trace=False):
         print(*scenario.trace, sep="\n")
     if errors:
         error = errors[0]
-        error.add_note(f"To see what happened: python -m tests.cluster.scenario {seed} {seed + 1} --trace")
+        error.add_note(f"To see what happened, run the same command with: {seed} {seed + 1} --trace")
         raise error
     return scenario
 

@@ -14,18 +14,7 @@ from lifecycle.images.disk import copy_sparse, write_disk
 from lifecycle.images.errors import ImageError, MissingTool
 from lifecycle.images.kernel import elf_kernel, own_kernel
 from lifecycle.images.programs import find_program
-
-
-def entry(name, data=b"", **fields):
-    info = tarfile.TarInfo(name)
-    info.size = len(data)
-    for key, value in fields.items():
-        setattr(info, key, value)
-    return info, io.BytesIO(data)
-
-
-def link(name, target, kind=tarfile.SYMTYPE):
-    return entry(name, type=kind, linkname=str(target))
+from tests.support.containers import entry, link
 
 
 @pytest.fixture
@@ -39,7 +28,7 @@ def make_disk(tmp_path):
     def make(*entries, mode="w"):
         with tarfile.open(tmp_path / "root.tar", mode) as archive:
             for info, data in entries:
-                archive.addfile(info, data)
+                archive.addfile(info, io.BytesIO(data))
         write_disk(tmp_path / "disk", [tmp_path / "root.tar"], 16 << 20)
         return lambda request: (
             subprocess.run([debugfs, "-R", request, tmp_path / "disk"], capture_output=True, text=True).stdout

@@ -135,7 +135,7 @@ class Tab:
         return [(one["id"], one["nodes"][0]["html"][:200]) for one in grave] + ["too wide"] * wider
 
     def check_screen(self):
-        """Wide and light, then narrow and dark."""
+        """Narrow and dark, then wide and light."""
         self.settled()
         for viewport, scheme in ((NARROW, "dark"), (WIDE, "light")):
             self.page.set_viewport_size(viewport)

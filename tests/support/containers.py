@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import io
 import json
-import socket
 import subprocess
 import tarfile
 from pathlib import Path
@@ -17,6 +16,7 @@ import pyzstd
 
 from lifecycle.images.errors import MissingTool
 from lifecycle.images.programs import find_program
+from tests.support.proxy import free_ports
 from tests.support.service import eventually
 
 USERNAME, PASSWORD = "tester", "s3cret-of-the-registry"
@@ -125,8 +125,7 @@ class Registry:
     def __init__(self, path):
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.host = f"127.0.0.1:{probe.getsockname()[1]}"
+        self.host = f"127.0.0.1:{free_ports(1)[0]}"
         (self.path / "users").write_text(f"{USERNAME}:{_HASHED}\n")
         settings = {
             "version": "0.1",

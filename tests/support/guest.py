@@ -8,9 +8,8 @@ import pytest
 from lifecycle.images.debian import BASE_PACKAGES, debian_tarball
 from lifecycle.images.disk import root_disk
 from lifecycle.images.errors import MissingTool
-from lifecycle.images.initrd import write_agent_initrd
 from lifecycle.images.kernel import Kernel, debian_kernel, elf_kernel
-from lifecycle.machine.vmm import Shape, VmmError, choose_driver
+from lifecycle.machine.vmm import VmmError, choose_driver
 
 DISK_BYTES = 2 << 30
 
@@ -35,20 +34,3 @@ def qemu():
         return choose_driver("qemu")
     except VmmError as error:
         pytest.skip(str(error))
-
-
-def agent_machine(folder, namespace=None):
-    """Boots `base` with the current agent under QEMU, with no store. The caller calls `stop`."""
-    from lifecycle.machine import Machine
-
-    parts = guest_parts()
-    folder = Path(folder) / "machine"
-    folder.mkdir(parents=True)
-    write_agent_initrd(folder / "initrd", parts.kernel)
-    machine = Machine(qemu(), folder, Shape(), namespace)
-    try:
-        machine.boot(None, parts.kernel.image, folder / "initrd", parts.disk)
-    except BaseException:
-        machine.stop()
-        raise
-    return machine

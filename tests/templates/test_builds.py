@@ -22,6 +22,7 @@ from lifecycle.templates.cache import BuildCache
 from snapstore.sparse import data_ranges
 from snapstore.store import Store
 from tests.machine.guests import Guest
+from tests.service.guests import run
 from tests.support.containers import PASSWORD, USERNAME, Layout, Registry, busybox_layer, entry, tar_of
 from tests.support.guest import guest_parts, qemu
 from tests.support.npm import SCRIPTS, node_js
@@ -67,10 +68,6 @@ class Cluster:
 
     def snapshot(self, name):
         return self.one.http.get(f"/v2/templates/{name}").json()["snapshot"]
-
-
-def run(sandbox, command, **options):
-    return sandbox.commands.run(command, timeout=240, **options).stdout.strip()
 
 
 @pytest.fixture(scope="module")
