@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from gateway.wiring import GATEWAY_MAC
 from lifecycle.images.programs import find_program
 from lifecycle.machine import Host, Incompatible, refusal
 from lifecycle.machine.vmm import VmmError
+from lifecycle.machine.vmm.process import PID_FILE
 from snapstore.errors import Superseded, Unavailable
 from snapstore.serving import View
 from tests.machine.guests import ASK_THE_GATEWAY, Guest, leftovers, open_store
@@ -79,6 +81,14 @@ def test_a_process_memory_and_disk_go_from_lazy_to_plain_files_and_back(host, pl
         assert marks(guest) == ["one", "two"]
         assert guest.run(f"cat /proc/{pid}/comm") == "sleep"
     assert leftovers(host.directory / "running") == leftovers(plain_host.directory) == []
+
+
+def test_qemu_gets_no_huge_pages_for_memory_on_the_mount(host, base):
+    with Guest(host.start(base)):
+        (noted,) = host.directory.glob(f"running/*/{PID_FILE}")
+        mappings = Path(f"/proc/{noted.read_text().split()[0]}/smaps").read_text()
+    (flags,) = re.findall(r" rw-s .*/mem\n(?:.*\n)+?VmFlags: (.*)", mappings)
+    assert "hg" not in flags.split()
 
 
 def test_every_checkpoint_of_one_machine_loads_and_forks_keep_apart(host, base, branch):

@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +18,7 @@ from lifecycle.machine.vmm.interface import AgentAddress, Driver, Saved, Shape, 
 from lifecycle.machine.vmm.limits import NO_LIMITS, Limits
 from lifecycle.machine.vmm.process import TIMEOUT_S, VmmError, VmmProcess
 from lifecycle.machine.vmm.qmp import Monitor
+from lifecycle.machine.vmm.small_pages import start_with_small_pages
 
 _PROGRAM = "qemu-system-x86_64"
 _TRANSLATIONS_MIB = 256
@@ -116,7 +118,9 @@ class QemuVm(Vm):
         ours.settimeout(TIMEOUT_S)
         self._monitor = Monitor(self.process, ours)
         with theirs:
-            self.process.start([*self._command(theirs.fileno()), *options], [theirs.fileno()], cgroup)
+            command = [*self._command(theirs.fileno()), *options]
+            start = partial(self.process.start, command, [theirs.fileno()], cgroup)
+            start_with_small_pages(self.images / "mem", start)
         self._monitor.call("qmp_capabilities")
         self._monitor.call("migrate-set-capabilities", {"capabilities": _CAPABILITIES})
         return self._monitor
