@@ -42,7 +42,7 @@ spec:
       terminationGracePeriodSeconds: 300
       containers:
         - name: snapbox
-          image: "snapbox:0.1.0"
+          image: "snapbox:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - serve

@@ -1,5 +1,5 @@
 apiVersion: v2
 name: snapbox
 description: E2B-compatible sandboxes with checkpoints, on machines that have KVM
-version: 0.1.0
+version: 0.2.0
 kubeVersion: ">=1.25.0-0"

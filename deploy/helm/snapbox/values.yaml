@@ -1,5 +1,5 @@
 # Built from deploy/Containerfile, and pushed by you.
-image: snapbox:0.1.0
+image: snapbox:0.2.0
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
