@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.report import Table, run_rows, seconds
+from benchmarks.sandbox import QUIET
 from lifecycle.database.opening import open_records
 from lifecycle.records.models import CheckpointEntry
 from lifecycle.records.records import Records
@@ -23,7 +24,6 @@ from tests.support.simulated import SimulatedService, simulated_store
 FEW, MANY = 10, 10_000
 FILES = 50_000
 REPEATS = 7
-QUIET = ("--checkpoint-interval", "0", "--upkeep-interval", "0", "--log-level", "warning")
 
 # The page notes by its own clock when the first row has been drawn, and how long each long task took.
 WATCH = """

@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.report import Table, elapsed, run_rows, seconds, size
+from benchmarks.sandbox import QUIET
 from lifecycle.client import Access
 from lifecycle.images.cache import cached
 from tests.support.service import Service, seeded_store
 from tests.support.simulated import SimulatedService, simulated_store
 
-QUIET = ("--checkpoint-interval", "0", "--upkeep-interval", "0", "--log-level", "warning")
 KEEP_ALL = ("--keep-history", "all:forever")
 LIFETIME_S = 7200
 COMMANDS = 100

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.report import Table, elapsed, run_rows, seconds
+from benchmarks.sandbox import QUIET
 from lifecycle.client import Client
 from tests.support.service import Service, eventually, seeded_store
 
@@ -16,7 +17,6 @@ LIFETIME_S = 3600
 THINKING_S = 2
 """Between a first look and the second."""
 CHECKPOINTS = 64
-QUIET = ("--checkpoint-interval", "0", "--upkeep-interval", "0", "--log-level", "warning")
 MAKE_TREE = """python3 -c "
 import os
 for folder in (f'tree/package{a}/module{b}' for a in range(50) for b in range(100)):
@@ -46,14 +46,6 @@ def _run(client: Client, sandbox: str, command: str, checkpoint: str | None = No
     return time.perf_counter() - began
 
 
-def _compare(
-    table: Table, measure: str, ours: list[float], peer: list[float], name: str, most: float = 0
-) -> None:
-    ratio, shown = median(ours) / median(peer), f"{seconds(median(peer))} ({name})"
-    target = (f"at most {most:g}", ratio <= most) if most else ()
-    table.add(measure, seconds(median(ours)), shown, ratio, *target)
-
-
 def looks(table: Table, folder: Path) -> None:
     """The look and the resume each get a fresh checkpoint, so that neither finds the other's pages loaded."""
     first, second, at_once, resumes = [], [], [], []
@@ -71,9 +63,9 @@ def looks(table: Table, folder: Path) -> None:
             _run(client, sandbox, "date > edited")
             client.pause(sandbox)
             resumes.append(_run(client, sandbox, "true"))
-    _compare(table, "A first look", first, resumes, "resume", 1.2)
-    _compare(table, f"A second look, {THINKING_S} s later", second, resumes, "resume", 0.3)
-    _compare(table, "Another look, with no pause before it", at_once, resumes, "resume", 0.3)
+    table.compare("A first look", first, resumes, "resume", 1.2)
+    table.compare(f"A second look, {THINKING_S} s later", second, resumes, "resume", 0.3)
+    table.compare("Another look, with no pause before it", at_once, resumes, "resume", 0.3)
 
 
 def _stored(node: Service) -> dict[Path, int]:
@@ -129,8 +121,8 @@ def diff(table: Table, folder: Path) -> None:
             after = client.checkpoint(sandbox).id
             for times in (cold, again):
                 times.append(elapsed(lambda: compare(before, after)))  # noqa: B023
-    _compare(table, "Diff of one edit in 100,000 files", cold, finds, "find", 3)
-    _compare(table, "The same diff again", again, finds, "find")
+    table.compare("Diff of one edit in 100,000 files", cold, finds, "find", 3)
+    table.compare("The same diff again", again, finds, "find")
 
 
 ROWS = {"looks": looks, "bisect": bisect, "diff": diff}

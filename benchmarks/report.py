@@ -35,6 +35,12 @@ class Table:
         verdict = "" if met is None else "yes" if met else "no"
         self._rows.append((measure, ours, peer, "" if ratio is None else f"{ratio:.3g}", target, verdict))
 
+    def compare(self, measure: str, ours: list[float], peer: list[float], name: str, most: float = 0) -> None:
+        """Add the medians of two lists of seconds. `most` is the target for their ratio."""
+        mine, theirs = statistics.median(ours), statistics.median(peer)
+        target = (f"at most {most:g}", mine <= most * theirs) if most else ()
+        self.add(measure, seconds(mine), f"{seconds(theirs)} ({name})", mine / theirs, *target)
+
     def note(self, text: str) -> None:
         self._notes.append(text)
 

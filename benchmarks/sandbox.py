@@ -6,11 +6,10 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
 from benchmarks import sandbox_peers as peers
 from benchmarks.footprint import footprint
-from benchmarks.report import Table, elapsed, run_rows, seconds, size
+from benchmarks.report import Table, elapsed, run_rows, size
 from lifecycle.cli.demo import folder_bytes
 from lifecycle.cli.templates import build
 from lifecycle.client import Access, ApiError, Client
@@ -49,14 +48,6 @@ def _resume_s(client: Client, sandbox: Access) -> float:
     return elapsed(lambda: client.run(client.connect(sandbox.id, timeout_s=LIFETIME_S), "true"))
 
 
-def _compare(
-    table: Table, measure: str, ours: list[float], peer: list[float], name: str, most: float
-) -> None:
-    ratio = median(ours) / median(peer)
-    shown = f"{seconds(median(peer))} ({name})"
-    table.add(measure, seconds(median(ours)), shown, ratio, f"at most {most:g}", ratio <= most)
-
-
 def create(table: Table, folder: Path) -> None:
     with _node(folder) as node:
         client = node.client
@@ -66,7 +57,7 @@ def create(table: Table, folder: Path) -> None:
             ours.append(elapsed(lambda: client.run(client.create(), "true")))
             client.kill(client.sandboxes()[0]["sandboxID"])
         boots = [peers.cold_boot_s(files) for _ in range(3)]
-    _compare(table, "Create from a template", ours, boots, "cold boot", 1 / 4)
+    table.compare("Create from a template", ours, boots, "cold boot", 1 / 4)
 
 
 def resume(table: Table, folder: Path) -> None:
@@ -89,9 +80,9 @@ def resume(table: Table, folder: Path) -> None:
             )
             client.pause(sandbox.id)
         dumps = [peers.full_dump_s(files) for _ in range(3)]
-    _compare(table, "Resume on the same node", resumes, loads, "bare QEMU, plain files", 1.5)
-    _compare(table, "Rollback", rollbacks, resumes, "resume", 1.5)
-    _compare(table, "Frozen for a checkpoint after a small edit", frozen, dumps, "full dump", 1 / 5)
+    table.compare("Resume on the same node", resumes, loads, "bare QEMU, plain files", 1.5)
+    table.compare("Rollback", rollbacks, resumes, "resume", 1.5)
+    table.compare("Frozen for a checkpoint after a small edit", frozen, dumps, "full dump", 1 / 5)
     share = added / template_bytes
     measure, peer = "Bytes added by a pause after one small command", f"{size(template_bytes)} (template)"
     table.add(measure, size(added), peer, share, "under 0.03", share < 0.03)
@@ -146,7 +137,7 @@ def far(table: Table, folder: Path) -> None:
         s3 = boto3.client("s3", endpoint_url=proxy.endpoint)
         s3.head_bucket(Bucket=server.bucket)
         theirs = [peers.download_and_load_s(folder, s3, server.bucket) for _ in range(3)]
-    _compare(table, "Resume on a cold node from a far bucket", ours, theirs, "zstd -3 images first", 1 / 3)
+    table.compare("Resume on a cold node from a far bucket", ours, theirs, "zstd -3 images first", 1 / 3)
     table.note(
         f"The last cold resume fetched {size(traffic.received_bytes)} in {traffic.count} requests, "
         f"{traffic.round_trips} of them one after another; the zstd images hold {size(packed)}."
@@ -166,7 +157,7 @@ def rounds(table: Table, folder: Path) -> None:
             if number % 10 == 0:
                 print(f"round {number}: {held[-1]}", file=sys.stderr, flush=True)
     for name, times in (("Checkpoint", checkpoints), ("Resume", resumes)):
-        _compare(table, f"{name} in the last 10 of {ROUNDS} rounds", times[-10:], times[:10], "first 10", 1.5)
+        table.compare(f"{name} in the last 10 of {ROUNDS} rounds", times[-10:], times[:10], "first 10", 1.5)
     for index, (name, show) in enumerate((("Descriptors", str), ("Mounts", str), ("Memory", size))):
         early, middle, late = (
             min(part[index] for part in held[end - 5 : end]) for end in (10, ROUNDS // 2, ROUNDS)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import ageing
 from benchmarks.report import Table, size
+from benchmarks.sandbox import QUIET
 from lifecycle.client import Client
 from snapstore.serving.pages.working_set import RECORD_S
 from snapstore.store import Store
@@ -20,7 +21,6 @@ from tests.support.s3 import S3Server
 from tests.support.service import Service, seeded_store
 from tests.support.simulated import SimulatedService, simulated_store
 
-QUIET = ("--checkpoint-interval", "0", "--upkeep-interval", "0", "--log-level", "warning")
 CHECKPOINTS = 5
 LIVES = 3
 DOLLARS_A_MILLION = {"PUT": 5, "LIST": 5, "GET": 0.4, "HEAD": 0.4, "DELETE": 0}

@@ -15,6 +15,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from benchmarks.report import Table, chosen_rows, seconds, size
+from benchmarks.sandbox import QUIET
 from lifecycle.cli.demo import folder_bytes
 from lifecycle.images.debian import BASE_PACKAGES, debian_tarball
 from lifecycle.images.interpreter import LENT_PACKAGES, lent_tarball, python_tarball
@@ -22,7 +23,6 @@ from lifecycle.images.kernel import debian_kernel
 from tests.support.containers import Layout, Registry, busybox_layer
 from tests.support.service import Service, seeded_store
 
-QUIET = ("--checkpoint-interval", "0", "--upkeep-interval", "0", "--log-level", "warning")
 DOCKERFILE = """\
 FROM {image}
 RUN useradd --create-home app

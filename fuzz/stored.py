@@ -115,7 +115,10 @@ if __name__ == "__main__":
 
     corpus = Path(sys.argv[1])
     corpus.mkdir(parents=True, exist_ok=True)
-    for number, seed in enumerate(seeds(Path(__file__).parents[1] / "tests/golden/v1/plain")):
+    stores = [
+        Path(__file__).parents[1] / "tests/golden" / name for name in ("v1/plain", "v2/plain", "ledger")
+    ]
+    for number, seed in enumerate(seed for store in stores for seed in seeds(store)):
         (corpus / f"seed-{number}").write_bytes(seed)
     atheris.instrument_all()
     atheris.Setup(sys.argv, lambda data: check(data) and None)

@@ -21,10 +21,6 @@ def image(seed, pages=64, tail=0):
     return chance.randbytes(pages * PAGE) + bytes(pages // 2 * PAGE) + chance.randbytes(tail)
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
 class Shell:
     """Runs commands in this process, which is quick; `spawn` is for what needs a real one."""
 

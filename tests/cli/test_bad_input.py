@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from snapstore.formats import envelope
-from tests.cli.shell import contents, image
-from tests.support.images import PAGE, write_sparse
+from tests.cli.shell import image
+from tests.support.images import PAGE, contents, write_sparse
 
 A, B = image(1), image(2)
 

@@ -10,8 +10,8 @@ import pytest
 from snapstore.cli import graph
 from snapstore.cli.parsing import COMMANDS
 from snapstore.results import LogEntry
-from tests.cli.shell import contents, image
-from tests.support.images import PAGE, write_sparse
+from tests.cli.shell import image
+from tests.support.images import PAGE, contents, write_sparse
 
 A, B, C = image(1, tail=100), image(2, tail=100), image(3, tail=100)
 

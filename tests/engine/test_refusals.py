@@ -11,12 +11,7 @@ import pytest
 from snapstore import Conflict, Delta, InvalidInput, NoSpace, NotAStore, NotFound, Patch, Store, Unsupported
 from snapstore.formats import envelope
 from snapstore.units import parse_age, parse_size
-from tests.support.images import PAGE, page, pages
-
-
-def files_under(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
+from tests.support.images import PAGE, contents, page, pages
 
 CASES = {
     "missing file": (
@@ -78,10 +73,10 @@ def test_refused_and_nothing_changes(directory, case):
     store = directory.node()
     directory.save(store, "main", pages(4, "old"))
     directory.save(store, "main", pages(4))
-    before, file = files_under(directory.location), directory.file(page("other"))
+    before, file = contents(directory.location), directory.file(page("other"))
     with pytest.raises(kind, match=cause):
         action(store, file)
-    assert (files_under(directory.location), file.read_bytes()) == (before, page("other"))
+    assert (contents(directory.location), file.read_bytes()) == (before, page("other"))
 
 
 def test_an_ambiguous_prefix_names_its_matches(directory, monkeypatch):
@@ -97,10 +92,10 @@ def test_an_ambiguous_prefix_names_its_matches(directory, monkeypatch):
 
 @pytest.mark.parametrize("keep_pages", [0, 4000])
 def test_a_file_that_shrinks_during_a_save(directory, keep_pages):
-    file, before = directory.file(os.urandom(PAGE * 12000)), files_under(directory.location)
+    file, before = directory.file(os.urandom(PAGE * 12000)), contents(directory.location)
     with pytest.raises(InvalidInput, match="changed size"):
         directory.node().save("main", {"mem": file}, progress=lambda *_: os.truncate(file, keep_pages * PAGE))
-    assert files_under(directory.location) == before
+    assert contents(directory.location) == before
 
 
 @pytest.mark.slow

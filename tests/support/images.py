@@ -1,8 +1,13 @@
 """Images for tests, and what a store gives back for them."""
 
 import random
+from pathlib import Path
 
 PAGE = 4096
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def page(tag):
