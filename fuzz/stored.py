@@ -18,9 +18,9 @@ from snapstore.formats.envelope import Sealer
 from snapstore.formats.frames import FrameCodec
 from snapstore.formats.hint import decode_hint
 from snapstore.formats.ledger import SUFFIX, Ledger
-from snapstore.formats.names import unquote
+from snapstore.formats.names import is_joined, unquote
 from snapstore.formats.snapshot import Manifest, decode_snapshot
-from snapstore.formats.table import Table
+from snapstore.formats.table import Table, sealed_table
 from snapstore.kernel.buffers import filled
 from snapstore.kernel.locations import count_up, set_bits
 from snapstore.kernel.packs import PackNumbers
@@ -99,7 +99,9 @@ def seeds(store):
     for path in sorted(path for path in store.rglob("*") if path.is_file()):
         name = str(path.relative_to(store))
         if (kind := name.split("/")[0]) in DECODERS and kind != "bundles":
-            body = Sealer().open(name, path.read_bytes())
+            stored = path.read_bytes()
+            joined = kind == "packs" and is_joined(name)
+            body = Sealer().open(name, sealed_table(Sealer(), stored) if joined else stored)
             if name.endswith(SUFFIX):
                 kind, body = "ledger", zlib.decompress(body)
             yield bytes([list(DECODERS).index(kind)]) + body
