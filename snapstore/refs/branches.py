@@ -109,7 +109,8 @@ class Branches:
     ) -> Branch:
         """Apply `change`, again to the newer record each time that another writer comes first.
 
-        A `fenced` update fails if the collector has aborted the branch's writers since `seen`.
+        A `fenced` update fails if the collector has aborted the branch's writers since `seen`. It swaps even
+        if nothing changes, so that an earlier request which timed out cannot land after it.
         If it creates the branch, `ticket` names the entry that was added to the roster after `seen` was read.
         """
         fence = seen.branch.fence
@@ -119,7 +120,7 @@ class Branches:
             if fenced:
                 check_fence(seen, fence)
             changed = change(seen.branch)
-            if changed == seen.branch:
+            if changed == seen.branch and not fenced:
                 break
             if ticket and changed.line and not seen.branch.line:
                 if attempt:

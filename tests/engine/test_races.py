@@ -189,7 +189,8 @@ def test_a_delayed_put_landing_after_deletion(bucket):
     assert writer.gc().packs_deleted == 1
 
 
-def test_a_delayed_commit_landing_after_collection(bucket, monkeypatch):
+def delayed_swap(bucket, write):
+    """Have the write time out at its swap of a branch. Return a function that lets that swap arrive."""
     swap, delayed = bucket.location.swap, []
 
     def delay(name, *rest):
@@ -198,12 +199,29 @@ def test_a_delayed_commit_landing_after_collection(bucket, monkeypatch):
         delayed.append((name, *rest))
         raise Unavailable("timed out")
 
-    with monkeypatch.context() as patch, pytest.raises(Unavailable):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Unavailable):
         patch.setattr(bucket.location, "swap", delay)
-        bucket.save(bucket.hooked(), "main", OLD)
+        write(bucket.hooked())
+    return lambda: swap(*delayed[0])
+
+
+def test_a_delayed_commit_landing_after_collection(bucket):
+    arrive = delayed_swap(bucket, lambda store: bucket.save(store, "main", OLD))
     assert bucket.hooked().gc(patience_s=0).packs_deleted == 1
     with pytest.raises(Conflict):
-        swap(*delayed[0])
+        arrive()
+
+
+@pytest.mark.parametrize("verb", ["delete", "rollback"])
+def test_a_delayed_swap_does_not_undo_a_rollback_to_the_head(bucket, verb):
+    old, head = (bucket.save(bucket.hooked(), "main", content).id for content in (OLD, KEPT))
+    arrive = delayed_swap(
+        bucket, lambda store: store.delete("main") if verb == "delete" else store.rollback("main", old)
+    )
+    bucket.hooked().rollback("main", head)
+    with suppress(Conflict):
+        arrive()
+    collect_and_check(bucket, main=KEPT)
 
 
 @pytest.mark.slow
