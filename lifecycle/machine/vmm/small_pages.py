@@ -47,7 +47,7 @@ def _refuse_advice(length: int) -> None:
         _LENGTH_AT: length & 0xFFFFFFFF,
         _ADVICE_AT: mmap.MADV_HUGEPAGE,
     }
-    steps = []
+    steps: list[tuple[int, int, int, int]] = []
     for offset, value in matches.items():
         to_allow = 2 * len(matches) - len(steps) - 1
         steps += [(_LOAD, 0, 0, offset), (_SKIP_UNLESS_EQUAL, 0, to_allow, value)]
