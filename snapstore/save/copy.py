@@ -13,7 +13,7 @@ from snapstore.read.image import planned
 from snapstore.read.maps import Map
 from snapstore.read.snapshot import Snapshot
 from snapstore.read.view import View
-from snapstore.refs.branches import check_epoch
+from snapstore.refs.branches import Aborted, check_epoch
 from snapstore.refs.handshake import until_not_aborted
 from snapstore.refs.node import ConnectedNode
 from snapstore.results import Progress
@@ -37,10 +37,17 @@ def copy(
     def allow(branch: Branch) -> None:
         check_epoch(name, branch, None)
 
+    def confirm(branch: Branch) -> Branch:
+        if branch.head != view.manifest.link.id:
+            raise Aborted(f"branch {name!r} changed during the copy; run it again")
+        return branch
+
     def attempt() -> Written:
         seen = target.branches.read(name)
         link = view.manifest.link
         if seen.branch.head == link.id:
+            # Swapped all the same, so that a delete which timed out cannot land after this copy.
+            target.branches.update(seen, confirm, fenced=True)
             return Written()
         allow(seen.branch)
         link = link_in(target, link)

@@ -145,11 +145,13 @@ def test_a_killed_node_takes_its_vms_along_and_comes_back_at_the_last_checkpoint
 
 def test_guests_that_run_out_of_memory_end_and_the_node_does_not(machine, sandbox):
     node = shown(machine, "MainPID")
-    machine.run(f"echo 32M > {VMS}/memory.max")
-    with pytest.raises(Exception, match=r"(?i)sandbox|stream|connect"):
-        run(sandbox, "head -c 60M /dev/zero > /dev/shm/filler; sleep 200")
+    # Filled first: under the limit the guest would only crawl, as the kernel keeps dropping its clean pages.
+    run(sandbox, "head -c 60M /dev/zero > /dev/shm/filler")
+    sleeper = sandbox.commands.run("sleep 200", background=True, timeout=0)
+    machine.run(f"echo 32M > {VMS}/memory.max; echo max > {VMS}/memory.max")
     assert counter(machine, f"{VMS}/memory.events", "oom_kill")
-    machine.run(f"echo max > {VMS}/memory.max")
+    with pytest.raises(Exception, match=r"(?i)sandbox|stream|connect"):
+        sleeper.wait()
     assert note(connect(URL, sandbox.sandbox_id)) == "one two three"
     assert shown(machine, "MainPID") == node
     sandbox.kill()
