@@ -56,5 +56,6 @@ def test_the_e2b_example(run):
 @pytest.mark.long
 def test_the_time_travel_examples(run):
     shown = run("bash", "-ec", example("time-travel.md", "sh"))
-    assert "after: echo oops > notes" in shown and shown.endswith("-draft\n+oops\ndraft\n")
+    assert "after: echo oops > notes" in shown
+    assert shown.endswith("-draft\n+oops\n--- /dev/null\n+++ b/home/user/other\ndraft\n"), shown
     assert "('removed', '/home/user/notes')" in run(sys.executable, "-c", example("time-travel.md", "python"))
