@@ -30,8 +30,10 @@ _CREATE, _FIRST, _SUM = "Create a sandbox", "Create one and run its first cell",
 @contextlib.contextmanager
 def _node(checkout: Path, folder: Path) -> Iterator[Service]:
     folder.mkdir()
-    subprocess.run([sys.executable, "-c", _SEED, folder / "store"], cwd=checkout, check=True)
-    with Service(folder / "store", folder / "node", *QUIET, prefix=["env", "-C", str(checkout)]) as node:
+    # Its page server ignores the working folder, and would import whichever checkout is installed.
+    inside = ["env", "-C", str(checkout), f"PYTHONPATH={checkout}"]
+    subprocess.run([*inside, sys.executable, "-c", _SEED, folder / "store"], check=True)
+    with Service(folder / "store", folder / "node", *QUIET, prefix=inside) as node:
         yield node
 
 
