@@ -212,10 +212,15 @@ def test_a_delayed_commit_landing_after_collection(bucket):
         arrive()
 
 
-def test_a_delayed_delete_does_not_undo_a_repeated_copy(bucket, tmp_path):
+@pytest.fixture
+def source(tmp_path):
     (tmp_path / "source").mkdir()
     site = new_site(tmp_path / "source", "bucket")
-    site.save(source := site.hooked(), "main", KEPT)
+    site.save(store := site.hooked(), "main", KEPT)
+    return store
+
+
+def test_a_delayed_delete_does_not_undo_a_repeated_copy(bucket, source):
     source.copy("main", bucket.hooked())
     arrive = delayed_swap(bucket, lambda store: store.delete("main"))
     assert source.copy("main", bucket.hooked()).new_bytes == 0
@@ -224,10 +229,7 @@ def test_a_delayed_delete_does_not_undo_a_repeated_copy(bucket, tmp_path):
     collect_and_check(bucket, main=KEPT)
 
 
-def test_a_repeated_copy_starts_over_if_its_branch_is_deleted_meanwhile(bucket, tmp_path):
-    (tmp_path / "source").mkdir()
-    site = new_site(tmp_path / "source", "bucket")
-    site.save(source := site.hooked(), "main", KEPT)
+def test_a_repeated_copy_starts_over_if_its_branch_is_deleted_meanwhile(bucket, source):
     source.copy("main", target := bucket.hooked())
     target.backend.before("swap", "branches/", lambda: bucket.hooked().delete("main"))
     source.copy("main", target)
